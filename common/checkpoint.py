@@ -1,0 +1,66 @@
+"""A checkpoint is a model folder plus the training state. It holds safetensors and JSON, never a pickle.
+
+Data order and random numbers follow from the seed and the step, so they need no state.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common import files, hf, tensors
+from common.console import UserError, notice
+from common.optim import Optimizer
+from common.tokenizer import Tokenizer
+from model import Transformer
+
+
+def save(folder: Path, model: Transformer, tokenizer: Tokenizer, optimizer: Optimizer, state: dict[str, Any]) -> None:
+    with files.new_folder(folder) as draft:
+        hf.save(draft, model, tokenizer)
+        buffers = (
+            (f"{name}:{key}", tensor)
+            for name, param in model.named_parameters()
+            for key, tensor in optimizer.state.get(param, {}).items()
+        )
+        tensors.save(draft, "optimizer", buffers)
+        digests = {path.name: files.file_digest(path) for path in sorted(draft.iterdir())}
+        state = state | {"optimizer_steps": optimizer.steps, "files": digests}
+        files.write_versioned(draft / "state.json", state | {"digest": files.digest(state)})
+
+
+def load(folder: Path, model: Transformer, optimizer: Optimizer) -> dict[str, Any]:
+    state = files.read_versioned(folder / "state.json")
+    hf.load_weights(model, folder)
+    params = dict(model.named_parameters())
+    for key, path in tensors.index(folder, "optimizer").items():
+        name, buffer = key.split(":")
+        stored = tensors.read(path, key)
+        optimizer.state[params[name]][buffer] = torch.empty_like(stored, device=params[name].device).copy_(stored)
+    optimizer.steps = state["optimizer_steps"]
+    return state
+
+
+def newest_whole(checkpoints: list[Path]) -> Path | None:
+    """The last checkpoint that is as it was written."""
+    for folder in reversed(checkpoints):
+        if not (damage := _damage(folder)):
+            return folder
+        notice(f"warning: {folder} is damaged, so it is not used: {damage}")
+    if checkpoints:
+        raise UserError(f"every checkpoint in {checkpoints[0].parent} is damaged. --overwrite starts afresh")
+    return None
+
+
+def _damage(folder: Path) -> str | None:
+    try:
+        state = files.read_json(folder / "state.json")
+        content = {name: value for name, value in state.items() if name not in ("flatlm_format", "digest")}
+        if files.digest(content) != state.get("digest"):
+            return "state.json has changed"
+        for name, digest in state["files"].items():
+            if files.file_digest(folder / name) != digest:
+                return f"{name} has changed"
+    except (UserError, FileNotFoundError) as error:
+        return str(error)
+    return None

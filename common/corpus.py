@@ -1,0 +1,142 @@
+"""Raw text as a stream of small pieces, each marked as training or validation text."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from common import files, records
+from common.console import UserError, excerpt
+from common.records import BLOCK
+
+# A word ends here under every supported tokenizer, so a cut changes no token.
+_WORD_END = re.compile(r"(?<=[^\W_])[ \n,.;\u3001\u3002\uff0c]")
+MAX_RUN = 2 * BLOCK  # text that has no such place for this long is cut anyway, to keep memory flat
+MAX_STRETCHES, MIN_STRETCH = 32, 8192  # of validation text, in a corpus of many documents
+
+
+class Piece(NamedTuple):
+    split: str  # train or val
+    text: str
+    first: bool  # it opens its document
+    last: bool  # it closes it
+
+
+@dataclass
+class Survey:
+    documents: int = 0
+    characters: int = 0
+    val_characters: int = 0  # in `val_data`
+    empty_rows: int = 0
+
+
+class RawText:
+    """A text file is one document, and so is a row of a table."""
+
+    def __init__(self, data: list[str], val_data: list[str], val_fraction: float, text_field: str) -> None:
+        self.data, self.val_data, self.text_field = data, val_data, text_field
+        self.val_fraction = 0.0 if val_data else val_fraction
+        found, self.passed = records.find_files(data)
+        self.val_files, val_passed = records.find_files(val_data)
+        self.passed |= val_passed
+        held_out = {path.resolve() for path in self.val_files}
+        self.files = [path for path in found if path.resolve() not in held_out]
+        if not self.files:
+            raise UserError(f"all of {', '.join(data)} is also val_data, which leaves nothing to train on")
+
+    @cached_property
+    def digests(self) -> dict[Path, str]:
+        return {path: files.file_digest(path) for path in self.files + self.val_files}
+
+    @property
+    def key(self) -> str:
+        """Changes with the content and with how it is read, but not with where the files lie."""
+        contents = [(records.suffix(path), digest) for path, digest in self.digests.items()]
+        return files.digest([files.FORMAT, contents, len(self.files), self.val_fraction, self.text_field])
+
+    @cached_property
+    def survey(self) -> Survey:
+        """A first, quick pass. It also finds bad input before any slow work starts."""
+        survey = Survey()
+        for path in self.files + self.val_files:
+            counts: Counter[str] = Counter()
+            for text, _, last in self._blocks(path):
+                counts["characters"] += len(text)
+                counts["documents" if text else "empty"] += last
+            if not counts["characters"] and (len(self.files) == 1 or os.fspath(path) in self.data + self.val_data):
+                raise UserError(f"{path} is empty: no row has text in the field '{self.text_field}'")
+            survey.empty_rows += counts["empty"]
+            if path in self.val_files:
+                survey.val_characters += counts["characters"]
+            else:
+                survey.documents += counts["documents"]
+                survey.characters += counts["characters"]
+        if not survey.characters:
+            raise UserError(f"{', '.join(self.data)} is empty: no row has text in the field '{self.text_field}'")
+        return survey
+
+    def pieces(self) -> Iterator[Piece]:
+        """Encoding the pieces one by one gives the same ids as encoding each document whole."""
+        held, first = "", True
+        for split, text, last in self._split_blocks():
+            text, start = held + text, 0
+            while len(text) - start > BLOCK:
+                word_end = _WORD_END.search(text, start + BLOCK, start + MAX_RUN)
+                if not word_end and len(text) - start <= MAX_RUN:
+                    break
+                end = word_end.start() if word_end else start + MAX_RUN
+                yield Piece(split, text[start:end], first, False)
+                start, first = end, False
+            held = text[start:]
+            if last:
+                yield Piece(split, held, first, True)
+                held, first = "", True
+
+    def _blocks(self, path: Path) -> Iterator[tuple[str, bool, bool]]:
+        """A file's text, with whether each block is the first and the last of its document."""
+        if records.suffix(path) in records.TABLES:
+            for row in records.read_rows(path):
+                yield self._text_of(row), True, True
+            return
+        blocks = records.read_text(path)
+        block, first = next(blocks, ""), True
+        for following in blocks:
+            yield block, first, False
+            block, first = following, False
+        yield block, first, True
+
+    def _text_of(self, row: records.Row) -> str:
+        text = row.value if isinstance(row.value, str) else row.get(self.text_field)
+        if not isinstance(text, str | None):
+            raise UserError(f"{row.where}: the field '{self.text_field}' must be text, not {excerpt(text)}")
+        return row.valid_text(text) if text and not text.isspace() else ""
+
+    def _stretches(self) -> list[tuple[int, int]]:
+        """Where the validation text lies: the last `val_fraction` of each of a few equal parts."""
+        total, fraction = self.survey.characters, self.val_fraction
+        count = max(1, min(MAX_STRETCHES, self.survey.documents, int(total * fraction / MIN_STRETCH)))
+        ends = [total * (i + 1) // count for i in range(count)]
+        return [(min(end, int(total * (i + 1 - fraction) / count)), end) for i, end in enumerate(ends)]
+
+    def _split_blocks(self) -> Iterator[tuple[str, str, bool]]:
+        """Blocks with their split, and whether they end a document. A change of split ends one too."""
+        stretches = iter(self._stretches())
+        (low, high), position = next(stretches), 0
+        for path in self.files:
+            for text, first, last in self._blocks(path):
+                while text:
+                    keep_whole = first and last and len(text) <= high - low
+                    point = position + (len(text) // 2 if keep_whole else 0)
+                    while point >= high:
+                        low, high = next(stretches)
+                    split, border = ("train", low) if point < low else ("val", high)
+                    size = len(text) if keep_whole else min(len(text), border - position)
+                    position += size
+                    yield split, text[:size], position == border or (last and size == len(text))
+                    text, first = text[size:], False
+        for path in self.val_files:
+            yield from (("val", text, last) for text, _, last in self._blocks(path) if text)

@@ -1,0 +1,135 @@
+"""Writing files and folders so that a kill or a full disk leaves the old state or the new, never half."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from common.console import UserError
+
+FORMAT = 1  # of prepared folders, model folders, checkpoints and run folders
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from error
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    content = read_json(path)
+    if "flatlm_format" not in content:
+        raise UserError(f"{path} was written by another tool. Choose another folder")
+    if content["flatlm_format"] > FORMAT:
+        raise UserError(f"{path} has format {content['flatlm_format']}, and this flatlm reads {FORMAT}. Upgrade it")
+    return content
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+
+
+def write_versioned(path: Path, content: dict[str, Any]) -> None:
+    write_json(path, {"flatlm_format": FORMAT} | content)
+
+
+def write_text(path: Path, text: str) -> None:
+    draft = _beside(path, "new")
+    draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
+    sync(draft)
+    draft.replace(path)
+
+
+def digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of files, is on the disk."""
+    if path.is_dir() and os.name == "nt":
+        return  # Windows cannot open a folder
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    return path.with_name(f".{path.name}.{suffix}")
+
+
+def remove(path: Path) -> None:
+    """Delete a file or folder. A folder loses its name first, so that nobody finds half of it."""
+    if path.is_dir() and not path.is_symlink():
+        trash = _beside(path, "trash")
+        shutil.rmtree(trash, ignore_errors=True)
+        shutil.rmtree(path.rename(trash))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def recover(parent: Path) -> None:
+    """Tidy up after writes in `parent` that were cut short."""
+    for old in parent.glob(".*.old"):
+        path = old.with_name(old.name[1:].removesuffix(".old"))
+        if path.exists():
+            remove(old)
+        else:
+            old.rename(path)
+    for leftover in [*parent.glob(".*.new"), *parent.glob(".*.trash")]:
+        remove(leftover)
+
+
+@contextmanager
+def _draft(path: Path) -> Iterator[Path]:
+    draft = _beside(path, "new")
+    remove(draft)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+    finally:
+        remove(draft)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """An empty folder to fill, which then replaces `path` as a whole."""
+    with _draft(path) as draft:
+        yield draft
+        for written in [*draft.iterdir(), draft]:
+            sync(written)
+        old = _beside(path, "old")
+        if path.exists():
+            remove(old)
+            path.rename(old)
+        draft.rename(path)
+        sync(path.parent)
+        remove(old)
+
+
+@contextmanager
+def new_files(folder: Path, marker: str) -> Iterator[Path]:
+    """An empty folder to fill, whose files then move into `folder`.
+
+    `marker`, the file by which readers know that the set is whole, goes first and comes back last.
+    """
+    with _draft(folder / marker) as draft:
+        yield draft
+        written = sorted(draft.iterdir(), key=lambda file: file.name == marker)
+        for file in written:
+            sync(file)
+        (folder / marker).unlink(missing_ok=True)
+        for file in written:
+            file.replace(folder / file.name)
+        sync(folder)

@@ -1,0 +1,40 @@
+"""Where a run's figures go: `metrics.jsonl`, the console and, if asked, TensorBoard."""
+
+import importlib.util
+import json
+import math
+from pathlib import Path
+
+from common.console import UserError, say
+
+_PLAIN = ("step", "tokens", "seconds", "tokens_per_second")
+
+
+def check_tensorboard() -> None:
+    if not importlib.util.find_spec("tensorboard"):
+        raise UserError("tensorboard=True needs `pip install tensorboard`")
+
+
+class Metrics:
+    def __init__(self, path: Path, tensorboard: bool, next_step: int) -> None:
+        self.path = path
+        self.board = None
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = SummaryWriter(str(path.parent / "tensorboard"), purge_step=next_step)
+
+    def write(self, row: dict[str, float]) -> None:
+        finite = {name: value if math.isfinite(value) else None for name, value in row.items()}  # JSON has no NaN
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(finite) + "\n")
+        figures = "  ".join(f"{name} {value:.4g}" for name, value in row.items() if name not in _PLAIN)
+        say(f"step {row['step']:>5}  {figures}  {row['tokens_per_second']:,.0f} tokens/s")
+        if self.board:
+            for name, value in row.items():
+                if name != "step":
+                    self.board.add_scalar(name, value, row["step"])
+
+    def close(self) -> None:
+        if self.board:
+            self.board.close()

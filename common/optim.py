@@ -1,0 +1,187 @@
+"""AdamW, Muon, Lion and Adafactor. Each is a plain function that updates a group of parameters.
+
+They do not build on `torch.optim`, whose first use imports the compiler: over a second of start-up.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor, nn
+
+from common.console import UserError
+from common.settings import BaseSettings
+
+Group = dict[str, Any]  # params, rule, lr, peak_lr, betas, weight_decay
+State = dict[str, Tensor]  # what an optimizer remembers about one parameter
+
+DEFAULTS: dict[str, tuple[float, list[float], float]] = {  # lr, betas, weight_decay
+    "adamw": (2e-3, [0.9, 0.95], 0.1),
+    "muon": (0.02, [0.9, 0.95], 0.01),
+    "lion": (4e-4, [0.9, 0.99], 0.5),
+    "adafactor": (4e-3, [0.0, 0.999], 0.05),
+}
+
+
+@dataclass(kw_only=True)
+class OptimizerSettings(BaseSettings):
+    optimizer: Literal["adamw", "muon", "lion", "adafactor"] = "muon"  # muon leaves all but block matrices to AdamW
+    lr: float | None = None  # peak rate; None: adamw 2e-3, muon 0.02, lion 4e-4, adafactor 4e-3
+    betas: list[float] | None = None  # decay of the momentum and of the second statistic; None: by optimizer
+    weight_decay: float | None = None  # on matrices only; None: adamw 0.1, muon 0.01, lion 0.5, adafactor 0.05
+    adamw_lr_ratio: float = 0.25  # muon: the rate of the head, norms, biases and routers, as a share of lr
+    embedding_lr_ratio: float = 10.0  # the rate of an untied embedding, as a multiple of lr
+    grad_clip: float = 1.0  # largest gradient norm; 0: no clipping
+
+    LIMITS: ClassVar = {"betas": (0, 0.999999)}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, default in zip(("lr", "betas", "weight_decay"), DEFAULTS[self.optimizer], strict=True):
+            if getattr(self, name) is None:
+                setattr(self, name, default)
+        if len(self.betas or []) != 2:
+            raise UserError(f"betas needs two numbers, as in --betas=0.9,0.95, not {self.betas}")
+
+
+def _buffers(name: str, like: list[Tensor], states: list[State]) -> list[Tensor]:
+    for tensor, state in zip(like, states, strict=True):
+        if name not in state:
+            state[name] = torch.zeros_like(tensor)
+    return [state[name] for state in states]
+
+
+def adamw(params: list[Tensor], grads: list[Tensor], states: list[State], group: Group, step: int) -> None:
+    """Loshchilov and Hutter 2019: p -= lr * mean / (sqrt(square) + eps), in PyTorch's fused kernel."""
+    means, squares = _buffers("mean", params, states), _buffers("square", params, states)
+    steps = [torch.full((), float(step), device=params[0].device)] * len(params)
+    beta1, beta2 = group["betas"]
+    options = {"lr": group["lr"], "beta1": beta1, "beta2": beta2, "eps": 1e-8, "weight_decay": 0.0}
+    torch._fused_adamw_(params, grads, means, squares, [], steps, amsgrad=False, maximize=False, **options)
+
+
+def muon(params: list[Tensor], grads: list[Tensor], states: list[State], group: Group, step: int) -> None:
+    """Jordan et al. 2024: Nesterov momentum, with each matrix's singular values moved to about 1."""
+    momentum = group["betas"][0]
+    means = _buffers("mean", params, states)
+    torch._foreach_lerp_(means, grads, 1 - momentum)
+    torch._foreach_lerp_(grads, means, momentum)
+    by_shape = defaultdict(list)  # stacked, small matrices take under half the time
+    for param, grad in zip(params, grads, strict=True):
+        rate = group["lr"] * math.sqrt(max(1, param.size(0) / param.size(1)))
+        wide, wide_grad = (param, grad) if param.size(0) <= param.size(1) else (param.T, grad.T)
+        by_shape[wide.shape].append((wide, wide_grad, rate))
+    for shape, members in by_shape.items():
+        size = max(1, 2**24 // shape.numel())  # bounds the temporary memory
+        for start in range(0, len(members), size):
+            matrices, updates, rates = zip(*members[start : start + size], strict=True)
+            for matrix, update, rate in zip(matrices, orthogonalize(torch.stack(updates)), rates, strict=True):
+                matrix.add_(update, alpha=-rate)
+
+
+def orthogonalize(x: Tensor) -> Tensor:
+    """Five Newton-Schulz steps on a stack of wide matrices, (N, rows, columns)."""
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+        x = x.bfloat16()
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
+def lion(params: list[Tensor], grads: list[Tensor], states: list[State], group: Group, step: int) -> None:
+    """Chen et al. 2023: p -= lr * sign(beta1 * mean + (1 - beta1) * grad)."""
+    beta1, beta2 = group["betas"]
+    for param, grad, mean in zip(params, grads, _buffers("mean", params, states), strict=True):
+        param.add_(mean.lerp(grad, 1 - beta1).sign_(), alpha=-group["lr"])
+        mean.lerp_(grad, 1 - beta2)
+
+
+def adafactor(params: list[Tensor], grads: list[Tensor], states: list[State], group: Group, step: int) -> None:
+    """Shazeer and Stern 2018: a matrix's second moments as the product of their row and column means.
+
+    The rate is absolute, not relative to the weights: those that start at zero would barely move.
+    """
+    beta1, beta2 = group["betas"]
+    blend = max(step**-0.8, 1 - beta2)
+
+    def track(name: str, value: Tensor, state: State) -> Tensor:
+        return _buffers(name, [value], [state])[0].lerp_(value, blend)
+
+    for param, grad, state in zip(params, grads, states, strict=True):
+        square = grad.square() + 1e-30
+        if param.ndim < 2:
+            update = grad * track("square", square, state).rsqrt()
+        else:
+            rows = track("rows", square.mean(dim=-1, keepdim=True), state)
+            columns = track("columns", square.mean(dim=-2, keepdim=True), state)
+            update = grad * (rows / rows.mean(dim=-2, keepdim=True)).rsqrt() * columns.rsqrt()
+        update /= update.square().mean().sqrt().clamp(min=1)
+        if beta1:
+            update = _buffers("mean", [param], [state])[0].lerp_(update, 1 - beta1)
+        param.add_(update, alpha=-group["lr"])
+
+
+RULES: dict[str, Callable[..., None]] = {"adamw": adamw, "muon": muon, "lion": lion, "adafactor": adafactor}
+
+
+class Optimizer:
+    def __init__(self, param_groups: list[Group]) -> None:
+        self.param_groups = param_groups
+        self.state: dict[Tensor, State] = defaultdict(dict)
+        self.steps = 0
+
+    def set_lr(self, factor: float) -> None:
+        for group in self.param_groups:
+            group["lr"] = group["peak_lr"] * factor
+
+    @torch.no_grad()
+    def step(self) -> None:
+        self.steps += 1
+        for group in self.param_groups:
+            if params := [param for param in group["params"] if param.grad is not None]:
+                if group["weight_decay"]:
+                    torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
+                grads, states = [param.grad for param in params], [self.state[param] for param in params]
+                RULES[group["rule"]](params, grads, states, group, self.steps)
+
+
+def make_optimizer(model: nn.Module, cfg: OptimizerSettings) -> Optimizer:
+    assert cfg.lr is not None and cfg.weight_decay is not None
+    params = dict(model.named_parameters())
+    groups = defaultdict(list)
+    for name, param in params.items():
+        in_block = ".layers." in name and param.ndim == 2 and not name.endswith(".gate.weight")
+        rule, ratio = ("adamw", cfg.adamw_lr_ratio) if cfg.optimizer == "muon" and not in_block else (cfg.optimizer, 1)
+        if "embed_tokens" in name and "lm_head.weight" in params:
+            ratio = cfg.embedding_lr_ratio  # its entries start at size 1, and each is used seldom
+        # Dividing by the ratio makes all matrices shrink by the same lr * weight_decay a step.
+        decay = cfg.weight_decay / ratio if param.ndim >= 2 and ratio else 0.0
+        if param.requires_grad:
+            groups[rule, cfg.lr * ratio, decay].append(param)
+    return Optimizer(
+        [
+            {"params": members, "rule": rule, "lr": lr, "peak_lr": lr, "betas": cfg.betas, "weight_decay": decay}
+            for (rule, lr, decay), members in groups.items()
+        ]
+    )
+
+
+def clip_and_step(optimizer: Optimizer, scaler: torch.amp.GradScaler, grad_clip: float) -> float:
+    """Unscale, clip, step and clear the gradients. Returns their norm; if that is not finite, no weight moves."""
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    scaler.unscale_(optimizer)  # type: ignore[arg-type]  # it needs only param_groups
+    grads = [param.grad for param in params if param.grad is not None]
+    norm = torch.stack(torch._foreach_norm(grads)).norm().item()
+    if math.isfinite(norm):
+        if norm > grad_clip > 0:
+            torch._foreach_mul_(grads, grad_clip / norm)
+        optimizer.step()
+    scaler.update()
+    for param in params:
+        param.grad = None
+    return norm

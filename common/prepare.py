@@ -1,0 +1,140 @@
+"""Turning raw text into a prepared folder: `train.bin`, `val.bin`, the tokenizer and `meta.json`."""
+
+import os
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from filelock import FileLock
+
+from common import files, records
+from common.console import UserError, progress
+from common.corpus import Piece, RawText
+from common.settings import BaseSettings
+from common.tokenizer import Tokenizer
+
+SPLITS = ("train", "val")
+TASK_CHARS = 2**17  # text that a thread encodes at a time
+
+
+@dataclass(kw_only=True)
+class TextSettings(BaseSettings):
+    data: str | list[str] | None = None  # a file, folder or glob, or a list of them
+    val_data: str | list[str] | None = None  # validation text, in place of val_fraction
+    val_fraction: float = 0.01  # share of data held out for validation; of a single text, its end
+    text_field: str = "text"  # the field or column that holds the text in JSON, CSV and Parquet
+    tokenizer: str | None = None  # bpe (the default for raw text), char, a tiktoken encoding, a folder or a hub id
+    vocab_size: int = 4096  # upper bound on a trained BPE's vocabulary
+    tokenizer_chars: int = 16_000_000  # characters, spread over the training text, that a BPE is trained on
+
+    LIMITS: ClassVar = {"val_fraction": (0, 0.9), "tokenizer_chars": (1, float("inf"))}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.data:
+            raise UserError("no data: give --data=FILE, a folder or a glob, or a recipe such as config/small.py")
+
+
+def write_tokens(text: RawText, tokenizer: Tokenizer, folder: Path) -> None:
+    """Fill an empty folder. Each document is followed by the end token."""
+    totals = {split: Counter(documents=0, tokens=0, bytes=0) for split in SPLITS}
+    bar = progress("encoding", text.survey.characters + text.survey.val_characters, unit="char", unit_scale=True)
+    with bar, (folder / "train.bin").open("wb") as train, (folder / "val.bin").open("wb") as val:
+        for pieces, ids in _encode_in_order(text.pieces(), tokenizer):
+            (train if pieces[0].split == "train" else val).write(ids.data)
+            joined = "".join(piece.text for piece in pieces)
+            documents = sum(piece.last for piece in pieces)
+            totals[pieces[0].split].update(documents=documents, tokens=len(ids), bytes=len(joined.encode()))
+            bar.update(len(joined))
+    tokenizer.save(folder)
+    origin = {
+        "data": [os.path.abspath(name) for name in text.data],
+        "val_data": [os.path.abspath(name) for name in text.val_data],
+        "files": {os.path.abspath(path): [*_stamp(path), digest] for path, digest in text.digests.items()},
+        "passed_over": {str(path): reason for path, reason in text.passed.items()},
+        "empty_rows": text.survey.empty_rows,
+    }
+    meta = {"key": tokens_key(text, tokenizer), "dtype": tokenizer.dtype.name, "vocab_size": tokenizer.size}
+    files.write_versioned(folder / "meta.json", meta | totals | origin)
+
+
+def tokens_key(text: RawText, tokenizer: Tokenizer) -> str:
+    return files.digest([text.key, tokenizer.fingerprint, tokenizer.prefix, tokenizer.eos_id])
+
+
+def _encode_in_order(pieces: Iterator[Piece], tokenizer: Tokenizer) -> Iterator[tuple[list[Piece], np.ndarray]]:
+    """Encode on all cores, with only a few tasks in flight, so that memory stays flat."""
+    prefix, end = np.array(tokenizer.prefix, dtype=np.uint32), np.array([tokenizer.eos_id], dtype=np.uint32)
+
+    def encode(task: list[Piece]) -> tuple[list[Piece], np.ndarray]:
+        parts = []
+        for piece, ids in zip(task, tokenizer.encode_pieces([(p.text, not p.first) for p in task]), strict=True):
+            parts += [prefix] * piece.first + [ids] + [end] * piece.last
+        return task, np.concatenate(parts, dtype=tokenizer.dtype, casting="unsafe")
+
+    threads = os.cpu_count() or 1
+    pending: deque[Future] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for task in _tasks(pieces):
+            pending.append(pool.submit(encode, task))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def _tasks(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
+    task: list[Piece] = []
+    size = 0
+    for piece in pieces:
+        if task and (size >= TASK_CHARS or piece.split != task[0].split):
+            yield task
+            task, size = [], 0
+        task.append(piece)
+        size += len(piece.text)
+    yield task
+
+
+def cached(cache_dir: str | None, name: str, fill: Callable[[Path], None]) -> Path:
+    """A folder in the cache. Of several processes that want it, one fills it and the others wait."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    cache = Path(cache_dir or os.environ.get("FLATLM_CACHE") or home / "flatlm").expanduser()
+    cache.mkdir(parents=True, exist_ok=True)
+    with FileLock(cache / f".{name}.lock"):
+        if not (cache / name).exists():
+            with files.new_folder(cache / name) as draft:
+                fill(draft)
+    return cache / name
+
+
+def _stamp(path: Path) -> list[int]:
+    return [path.stat().st_size, path.stat().st_mtime_ns]
+
+
+def changed_files(meta: dict[str, Any]) -> list[str]:
+    """Raw files that were edited, added or removed since a folder was prepared from them."""
+    try:
+        now = [str(path) for path in records.find_files(meta["data"] + meta["val_data"])[0]]
+    except UserError:
+        return []  # a prepared folder may travel without its text
+    before = meta["files"]
+
+    def differs(name: str) -> bool:
+        *stamp, digest = before[name]
+        return _stamp(Path(name)) != stamp and files.file_digest(Path(name)) != digest
+
+    return sorted(set(now) ^ set(before)) + [name for name in now if name in before and differs(name)]
+
+
+def describe(meta: dict[str, Any]) -> str:
+    lines = []
+    for split in SPLITS:
+        documents, tokens, size = (meta[split][name] for name in ("documents", "tokens", "bytes"))
+        if tokens:
+            lines.append(f"{split}: {documents:,} documents, {tokens:,} tokens, {size / tokens:.2f} bytes per token")
+    if meta["empty_rows"]:
+        lines.append(f"rows without text: {meta['empty_rows']:,}")
+    return "\n".join([*lines, records.describe_passed(meta["passed_over"])]).strip()

@@ -1,0 +1,55 @@
+"""How long a run lasts, and the learning rate along the way."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from common.console import UserError
+from common.settings import BaseSettings
+
+
+@dataclass(kw_only=True)
+class ScheduleSettings(BaseSettings):
+    max_steps: int | None = 1000  # length in optimizer steps; of the three lengths, the last one given wins
+    epochs: float | None = None  # length in passes over the data
+    max_minutes: float | None = None  # length in minutes of training
+    schedule: Literal["cosine", "wsd", "constant"] = "cosine"  # after warm-up; wsd is stable, then a linear decay
+    warmup_steps: int = 20  # steps of linear warm-up
+    min_lr_ratio: float = 0.05  # the floor of the decay, as a share of lr
+    decay_fraction: float = 0.65  # wsd: the share of the run that the decay takes
+    restart_period: int | None = None  # cosine: steps until the first restart; None: no restarts
+    restart_multiplier: float = 1.0  # cosine: each period is this many times the one before
+
+    ONE_OF: ClassVar = ("max_steps", "epochs", "max_minutes")
+    LIMITS: ClassVar = {
+        "min_lr_ratio": (0, 1),
+        "decay_fraction": (0, 1),
+        "restart_period": (1, math.inf),
+        "restart_multiplier": (1, math.inf),
+    }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.max_steps or self.epochs or self.max_minutes):
+            raise UserError("the run needs a length: set max_steps, epochs or max_minutes above 0")
+        if self.restart_period and self.schedule != "cosine":
+            raise UserError(f"restart_period needs --schedule=cosine, not {self.schedule}")
+
+
+def lr_factor(step: int, total_steps: int, cfg: ScheduleSettings) -> float:
+    """The share of the peak rate for a step, which counts from 1. It is never zero."""
+    warmup = min(cfg.warmup_steps, total_steps)
+    if step <= warmup:
+        return step / warmup
+    done, span = step - 1.0 - warmup, float(total_steps - warmup)
+    if cfg.schedule == "cosine":
+        if cfg.restart_period:  # SGDR (Loshchilov and Hutter 2017)
+            span = cfg.restart_period
+            while done >= span and cfg.restart_multiplier > 1:
+                done, span = done - span, span * cfg.restart_multiplier
+        height = (1 + math.cos(math.pi * (done % span) / span)) / 2
+    elif cfg.schedule == "wsd":
+        height = min(1.0, (span - done) / max(1.0, min(span, cfg.decay_fraction * total_steps)))
+    else:
+        height = 1.0
+    return cfg.min_lr_ratio + (1 - cfg.min_lr_ratio) * height

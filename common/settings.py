@@ -1,0 +1,197 @@
+"""The command line: `[config files...] [--name=value ...]`, applied left to right over a dataclass.
+
+The comment after a field is its help text. A settings class may also declare, as class variables:
+  ONE_OF = ("a", "b")             setting one of these clears the others
+  LIMITS = {"a": (low, high)}     inclusive bounds; a number without any must not be negative
+"""
+
+import ast
+import dataclasses
+import difflib
+import inspect
+import math
+import re
+import sys
+import time
+import traceback
+import types
+import typing
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from common.console import UserError, excerpt, rank
+
+ROOT = Path(__file__).resolve().parent.parent
+S = TypeVar("S", bound="BaseSettings")
+
+
+@dataclasses.dataclass(kw_only=True)
+class BaseSettings:
+    config_files: list[Path] = dataclasses.field(default_factory=list, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        """Derive and cross-check values. It runs after all overrides; call `super()` first."""
+
+    def values(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.init}
+
+
+def launch(main: Callable[[S], None], settings: type[S]) -> None:
+    """Run a script. A user's mistake ends in one message, with no traceback."""
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]  # samples may hold any character
+    if {"--help", "-h"} & set(sys.argv):
+        print(main.__globals__["__doc__"], describe(settings), sep="\n")
+        return
+    try:
+        main(parse(settings, sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        if rank() != 0:
+            time.sleep(5)  # if the main process fails too, torchrun stops this one before it repeats the message
+        if not isinstance(error, UserError | OSError):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 1)
+
+
+def parse(settings: type[S], arguments: list[str]) -> S:
+    kinds = {field.name: field.type for field in dataclasses.fields(settings) if field.init}
+    groups = [vars(base)["ONE_OF"] for base in settings.__mro__ if "ONE_OF" in vars(base)]
+    limits = {name: pair for base in settings.__mro__ for name, pair in vars(base).get("LIMITS", {}).items()}
+    values: dict[str, Any] = {}
+    files: list[Path] = []
+    for origin, name, readings in _assignments(arguments, kinds, files):
+        if name not in kinds:
+            nearest = difflib.get_close_matches(name.lower(), kinds, n=1, cutoff=0.0)[0]
+            raise UserError(f"{origin}: unknown setting '{name}'. Did you mean '{nearest}'? --help lists them all")
+        value = _fit(readings, kinds[name], f"{origin}: {name}")
+        low, high = limits.get(name, (0, math.inf))
+        for number in value if isinstance(value, list) else [value]:
+            if type(number) in (int, float) and not (math.isfinite(number) and low <= number <= high):
+                allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+                raise UserError(f"{origin}: {name} must be {allowed}, not {number}")
+        if value is not None:
+            values.update({other: None for group in groups if name in group for other in group})
+        values[name] = value
+    cfg = settings(**values)
+    cfg.config_files = files
+    return cfg
+
+
+def _assignments(arguments: list[str], kinds: dict[str, Any], files: list[Path]) -> Iterator[tuple[str, str, list]]:
+    """Each assignment in order: where it stands, its name, and the ways in which its value can be read."""
+    queue = list(arguments)
+    while queue:
+        argument = queue.pop(0)
+        if not argument.startswith("--"):
+            files.append(_find_config(argument))
+            yield from ((argument, name, [value]) for name, value in _run_config(files[-1], kinds).items())
+            continue
+        flag, equals, text = argument.partition("=")
+        name = flag[2:].replace("-", "_")
+        if not equals and name in kinds:
+            text = _take_value(flag, _options(kinds[name]), queue)
+        yield "command line", name, _readings(text)
+
+
+def _take_value(flag: str, options: list[Any], queue: list[str]) -> str:
+    """The value of `--name value`. A switch needs none; a list takes several, as a shell's glob gives."""
+    count = next((i for i, word in enumerate(queue) if word.startswith("--")), len(queue))
+    if bool in options and (count == 0 or queue[0].endswith(".py")):
+        return "True"
+    if count == 0:
+        raise UserError(f"{flag} needs a value, as in {flag}=...")
+    if count == 1 or not any(typing.get_origin(option) is list for option in options):
+        return queue.pop(0)
+    words = [queue.pop(0) for _ in range(count)]
+    if words[-1].endswith(".py"):
+        raise UserError(f"is {words[-1]} a config file or part of {flag}? Put config files first, and quote globs")
+    return repr(words) if list[str] in options else ",".join(words)
+
+
+def _readings(text: str) -> list[Any]:
+    """A typed word as a Python literal and as text; the setting's type picks between them."""
+    words = {"true": True, "false": False, "none": None}
+    if text.lower() in words:
+        return [words[text.lower()], text]
+    try:
+        literal = ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError):
+        return [text]
+    # Quotes and commas that reach us belong to the text: --prompt='"Hello", "you"'.
+    return [literal, text] if text.startswith("[") else [text, literal, [literal]]
+
+
+def _find_config(argument: str) -> Path:
+    for path in (Path(argument), ROOT / argument):  # the recipes that ship with flatlm work from anywhere
+        if path.suffix == ".py" and path.is_file():
+            return path
+    raise UserError(f"no config file '{argument}'. A config is a .py file; a setting is written --name=value")
+
+
+def _run_config(path: Path, kinds: dict[str, Any]) -> dict[str, Any]:
+    scope: dict[str, Any] = {"__file__": str(path)}
+    try:
+        tree = ast.parse(path.read_bytes(), str(path))
+        exec(compile(tree, path, "exec"), scope)
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        raise UserError(f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from error
+    imported = {node.asname or node.name for node in ast.walk(tree) if isinstance(node, ast.alias)}
+
+    def is_private(name: str, value: object) -> bool:
+        return name.startswith("_") or name in imported or inspect.ismodule(value) or callable(value)
+
+    return {name: value for name, value in scope.items() if name in kinds or not is_private(name, value)}
+
+
+def _options(kind: Any) -> list[Any]:
+    return list(typing.get_args(kind)) if typing.get_origin(kind) in (typing.Union, types.UnionType) else [kind]
+
+
+def _fit(readings: list[Any], kind: Any, label: str) -> Any:
+    """The first reading that has the setting's type."""
+    for value in readings:
+        if isinstance(value, Path):
+            value = str(value)
+        for option in _options(kind):
+            origin, members = typing.get_origin(option), typing.get_args(option)
+            if origin is list and isinstance(value, list | tuple):
+                return [_fit([item], members[0], f"each of {label}") for item in value]
+            if origin is Literal and isinstance(value, str) and value.lower() in members:
+                return value.lower()
+            if origin is Callable and callable(value):
+                return value
+            if type(value) is option:
+                return value
+            if option is float and isinstance(value, int | float) and not isinstance(value, bool):
+                return float(value)
+            if option is int and isinstance(value, float) and value.is_integer():  # max_steps=1e5
+                return int(value)
+    raise UserError(f"{label} must be {_type_name(kind)}, not {excerpt(readings[0])}")
+
+
+def _type_name(kind: Any) -> str:
+    if len(_options(kind)) > 1:
+        return " or ".join(map(_type_name, _options(kind)))
+    if typing.get_origin(kind) is Literal:
+        return " or ".join(typing.get_args(kind))
+    if typing.get_origin(kind) is list:
+        return f"a list of {_type_name(typing.get_args(kind)[0])}"
+    return "None" if kind is types.NoneType else kind.__name__
+
+
+def describe(settings: type) -> str:
+    """One line for each setting: its name, default and meaning."""
+    meanings: dict[str, str] = {}
+    for base in reversed(settings.__mro__[:-1]):
+        meanings.update(re.findall(r"^    (\w+): .*?  # (.*)$", inspect.getsource(base), flags=re.MULTILINE))
+    lines = ["usage: [config files...] [--name=value ...]\n"]
+    for field in dataclasses.fields(settings):
+        if field.init:
+            default = field.default_factory() if callable(field.default_factory) else field.default
+            lines.append(f"  --{f'{field.name}={default!r}':32} {meanings.get(field.name, '')}")
+    return "\n".join(lines)

@@ -1,0 +1,195 @@
+"""From what `data` names (raw text, prepared folders, other tools' .bin files) to token files and one tokenizer."""
+
+import glob
+import hashlib
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from common import files, prepare, vocabulary
+from common.console import UserError, notice, say
+from common.corpus import RawText
+from common.records import as_list, describe_passed
+from common.tokenizer import Tokenizer
+
+
+@dataclass(kw_only=True)
+class SourceSettings(prepare.TextSettings):
+    data_weights: list[float] | None = None  # mix the entries of data in these proportions, each validated apart
+    cache_dir: str | None = None  # where raw text is prepared; None: $FLATLM_CACHE, else ~/.cache/flatlm
+
+
+class Span(NamedTuple):
+    """A run of tokens in a headerless file."""
+
+    path: Path
+    dtype: np.dtype
+    start: int
+    stop: int
+
+    def map(self) -> np.ndarray:
+        """Map it anew for every batch: the pages of a map that is kept would pile up as resident memory."""
+        return np.asarray(np.memmap(self.path, dtype=self.dtype, mode="r"))[self.start : self.stop]
+
+
+@dataclass
+class Source:
+    name: str
+    weight: float = 1.0
+    train: list[Span] = field(default_factory=list)
+    val: list[Span] = field(default_factory=list)
+    keys: list[str] = field(default_factory=list)  # they change when the tokens do
+
+
+class _Entry(NamedTuple):
+    """A source before its tokens are ready."""
+
+    source: Source
+    text: RawText | None
+    token_paths: list[Path]  # .bin files, and folders of them
+    val_text: RawText | None
+    val_paths: list[Path]
+
+
+def open_sources(cfg: SourceSettings, tokenizer: Tokenizer | None = None) -> tuple[list[Source], Tokenizer]:
+    """`tokenizer` is that of a model which exists already, and which the data has to match."""
+    data, val_data = as_list(cfg.data), as_list(cfg.val_data)
+    if cfg.data_weights is None:
+        entries = [_entry(Source(data[0] if len(data) == 1 else f"{len(data)} inputs"), data, val_data, cfg)]
+    elif len(cfg.data_weights) != len(set(data)) or len(set(data)) < len(data) or not all(cfg.data_weights):
+        raise UserError(f"data_weights={cfg.data_weights} needs one positive weight for each entry of data={data}")
+    elif len(val_data) not in (0, len(data)):
+        raise UserError(f"with data_weights, val_data needs one entry for each of the {len(data)} in data")
+    else:
+        sources = map(Source, data, cfg.data_weights)
+        entries = [_entry(source, [source.name], val_data[i : i + 1], cfg) for i, source in enumerate(sources)]
+    tokenizer = _choose_tokenizer(entries, cfg, tokenizer)
+    return [_fill(entry, tokenizer, cfg) for entry in entries], tokenizer
+
+
+def _entry(source: Source, data: list[str], val_data: list[str], cfg: SourceSettings) -> _Entry:
+    (raw, paths), (val_raw, val_paths) = _sort_names(data), _sort_names(val_data)
+    fraction = 0.0 if val_data else cfg.val_fraction
+    text = RawText(raw, val_raw, fraction, cfg.text_field) if raw else None
+    val_text = RawText(val_raw, [], 0.0, cfg.text_field) if val_raw and not raw else None
+    return _Entry(source, text, paths, val_text, val_paths)
+
+
+def _sort_names(names: list[str]) -> tuple[list[str], list[Path]]:
+    """Names of raw text, and paths of tokens."""
+    raw, paths = [], []
+    for name in names:
+        matches = [Path(name)] if Path(name).exists() else sorted(map(Path, glob.glob(name, recursive=True)))
+        if matches and all(path.suffix == ".bin" or _shards(path, "train") for path in matches):
+            paths += matches
+        else:
+            raw.append(name)
+    return raw, paths
+
+
+def _shards(folder: Path, split: str) -> list[Path]:
+    return sorted(folder.glob(f"{split}*.bin")) if folder.is_dir() else []
+
+
+def _meta(path: Path) -> dict | None:
+    """What prepare_data.py recorded about a folder, or about a token file in it."""
+    folder = path if path.is_dir() else path.parent
+    ours = (path.is_dir() or path.stem in prepare.SPLITS) and (folder / "meta.json").exists()
+    if ours and "flatlm_format" in files.read_json(folder / "meta.json"):
+        return files.read_versioned(folder / "meta.json") | {"folder": folder}
+    return None
+
+
+def _choose_tokenizer(entries: list[_Entry], cfg: SourceSettings, given: Tokenizer | None) -> Tokenizer:
+    metas = {path: _meta(path) for entry in entries for path in entry.token_paths + entry.val_paths}
+    known = [given] if given else []
+    if cfg.tokenizer and cfg.tokenizer not in vocabulary.TRAINED:
+        known.append(vocabulary.existing(cfg.tokenizer))
+    if not known and (foreign := [path for path, meta in metas.items() if meta is None]):
+        raise UserError(f"{foreign[0]} does not say how it was tokenized. Name its tokenizer, as in --tokenizer=gpt2")
+    known += [Tokenizer.load(str(meta["folder"])) for meta in metas.values() if meta]
+    for other in known[1:]:
+        if other.fingerprint != known[0].fingerprint:
+            raise UserError(f"the tokenizers of {known[0]} and {other} differ. Use raw text, or prepare it with one")
+    if known and cfg.tokenizer in vocabulary.TRAINED and cfg.tokenizer != known[0].kind:
+        raise UserError(f"tokenizer={cfg.tokenizer}, but {known[0]} brings its own. Set --tokenizer=None")
+    if known:
+        return known[0]
+
+    kind, texts = cfg.tokenizer or "bpe", [entry.text for entry in entries if entry.text]
+    recipe = (kind, texts, cfg.vocab_size, cfg.tokenizer_chars)
+    key = files.digest([kind, [text.key for text in texts], cfg.vocab_size, cfg.tokenizer_chars])
+    folder = prepare.cached(cfg.cache_dir, f"tokenizer-{key}", lambda draft: vocabulary.train(*recipe).save(draft))
+    tokenizer = Tokenizer.load(str(folder))
+    tokenizer.name = kind
+    return tokenizer
+
+
+def _fill(entry: _Entry, tokenizer: Tokenizer, cfg: SourceSettings) -> Source:
+    source = entry.source
+    has_val_data = bool(cfg.val_data)
+
+    def take(path: Path, split: str) -> list[Span]:
+        spans = [_span(file, tokenizer) for file in (_shards(path, split) if path.is_dir() else [path])]
+        meta = _meta(path)
+        source.keys += [split + meta["key"]] if meta else [_sample_digest(span) for span in spans]
+        return [span for span in spans if span.stop]
+
+    def prepared(text: RawText) -> Path:
+        fill = partial(prepare.write_tokens, text, tokenizer)
+        folder = prepare.cached(cfg.cache_dir, f"tokens-{prepare.tokens_key(text, tokenizer)}", fill)
+        if text.passed:
+            notice(describe_passed(text.passed))
+        if empty := files.read_json(folder / "meta.json")["empty_rows"]:
+            say(f"rows without text: {empty:,}")
+        return folder
+
+    if entry.text:
+        folder = prepared(entry.text)
+        source.train += take(folder, "train")
+        source.val += take(folder, "val")
+    if entry.val_text:
+        source.val += take(prepared(entry.val_text), "train")
+    for path in entry.val_paths:
+        source.val += take(path, "val")
+    for path in entry.token_paths:
+        meta = _meta(path)
+        if meta and (changed := prepare.changed_files(meta)):
+            notice(f"warning: {path} is stale: {changed[0]} changed after it was prepared. Run prepare_data.py again")
+        train = take(path, "train") if path not in entry.val_paths else []
+        if not has_val_data and _shards(path, "val"):
+            source.val += take(path, "val")
+        elif not has_val_data and train and cfg.val_fraction:
+            cut = int(train[-1].stop * (1 - cfg.val_fraction))
+            source.val.append(train[-1]._replace(start=cut))
+            train[-1] = train[-1]._replace(stop=cut)
+        source.train += train
+    return source
+
+
+def _span(path: Path, tokenizer: Tokenizer) -> Span:
+    size, dtype, meta = path.stat().st_size, tokenizer.dtype, _meta(path)
+    if meta and size != meta[path.stem]["tokens"] * dtype.itemsize:
+        raise UserError(f"{path} has {size:,} bytes, not what meta.json records. Copy or prepare it again")
+    if not meta and (not size or size % dtype.itemsize):
+        raise UserError(f"{path} is empty or not a file of {dtype.name} tokens: it has {size:,} bytes")
+    span = Span(path, dtype, 0, size // dtype.itemsize)
+    if size:
+        check_ids(span.map()[: 2**16], path, tokenizer)
+    return span
+
+
+def check_ids(ids: np.ndarray, path: Path, tokenizer: Tokenizer) -> None:
+    if ids.max() >= tokenizer.size:
+        raise UserError(f"{path} holds the id {ids.max()}, so it was not made with the tokenizer {tokenizer}")
+
+
+def _sample_digest(span: Span) -> str:
+    """Another tool's file may hold terabytes, so only its size and 256 spread blocks are hashed."""
+    digest = hashlib.sha256(str(span.stop).encode())
+    for start in range(0, span.stop, max(2**14, span.stop // 256)):
+        digest.update(span.map()[start : start + 2**14].data)
+    return digest.hexdigest()[:16]

@@ -1,0 +1,74 @@
+"""Named tensors on disk, as safetensors in shards. They stream, so that neither way doubles the memory."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from common import files
+from common.console import UserError
+
+SHARD_BYTES = 2**31
+
+
+def save(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Write `stem.safetensors` or, for a large model, numbered shards and an index as transformers does."""
+    shards: list[list[str]] = []
+    held: dict[str, Tensor] = {}
+    sizes = [0]
+
+    def flush() -> None:
+        path = folder / f"{stem}-{len(shards)}"
+        try:
+            save_file(held, path, metadata={"format": "pt"})
+        except SafetensorError as error:  # its name for a full disk
+            raise OSError(f"cannot write in {folder}: {error}") from error
+        path.chmod(folder.stat().st_mode & 0o666)  # safetensors writes files that only their owner may read
+        shards.append(list(held))
+        held.clear()
+
+    for name, tensor in tensors:
+        if held and sizes[-1] + tensor.nbytes > SHARD_BYTES:
+            flush()
+            sizes.append(0)
+        held[name] = tensor.detach().cpu().contiguous()
+        sizes[-1] += tensor.nbytes
+    flush()
+
+    if len(shards) == 1:
+        (folder / f"{stem}-0").rename(folder / f"{stem}.safetensors")
+        return
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(shards):
+        shard = f"{stem}-{number + 1:05}-of-{len(shards):05}.safetensors"
+        (folder / f"{stem}-{number}").rename(folder / shard)
+        weight_map |= dict.fromkeys(names, shard)
+    index = {"metadata": {"total_size": sum(sizes)}, "weight_map": weight_map}
+    (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
+
+
+def index(folder: Path, stem: str) -> dict[str, Path]:
+    """The file that holds each tensor."""
+    single, sharded = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
+    if single.exists():
+        with _open(single) as file:
+            return dict.fromkeys(file.keys(), single)
+    if sharded.exists():
+        return {name: folder / Path(shard).name for name, shard in files.read_json(sharded)["weight_map"].items()}
+    raise UserError(f"{single} is missing. Weights in a pickle (.bin, .pt) are not read, as that can run code")
+
+
+def read(path: Path, name: str) -> Tensor:
+    """One tensor, backed by the file. The file is mapped anew each time, so its pages do not pile up."""
+    with _open(path) as file:
+        return file.get_tensor(name)
+
+
+def _open(path: Path) -> safe_open:
+    try:
+        return safe_open(path, framework="pt")
+    except SafetensorError as error:
+        raise UserError(f"{path} is damaged: {error}") from error

@@ -1,0 +1,172 @@
+"""One tokenizer type for every vocabulary. On disk it is Hugging Face's `tokenizer.json`.
+
+Text is always text: `<|im_end|>` in a document is encoded as its characters, never as the control token.
+"""
+
+import json
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tiktoken
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+
+from common import files, hub
+from common.console import UserError
+
+# How text is split into words before BPE. This is Qwen2's rule, which llama.cpp knows by name.
+WORD_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# tokenizer.json spells each byte as a visible character: itself, or else the next free one from U+0100.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
+SPELL_BYTE = {byte: 256 + i for i, byte in enumerate(_HIDDEN)}
+_READ_BYTE = {letter: byte for byte, letter in SPELL_BYTE.items()}
+
+
+def byte_level(model: models.BPE, pattern: str) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    words = pre_tokenizers.Split(Regex(pattern), behavior="isolated")
+    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, spell])
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer, config: dict[str, Any], name: str) -> None:
+        self.backend = backend
+        self.config = config  # tokenizer_config.json
+        self.name = name
+        self.kind: str | None = config.get("flatlm_kind")  # bpe, char or a tiktoken encoding; None if imported
+        backend.encode_special_tokens = True
+        backend.no_truncation()
+        backend.no_padding()
+        self.vocab = backend.get_vocab()
+        self.size = max(self.vocab.values()) + 1
+        self.dtype = np.dtype("<u2" if self.size <= 2**16 else "<u4")
+        self.special = {token.content: id for id, token in backend.get_added_tokens_decoder().items() if token.special}
+        end = self.named_token("eos_token") or "<|endoftext|>"
+        if end not in self.vocab:
+            raise UserError(f"{name} has no end token. Set eos_token in its tokenizer_config.json")
+        self.eos_id = self.vocab[end]
+        start = self.vocab.get(self.named_token("bos_token") or "")
+        self.prefix = [start] if backend.encode("a").ids[:1] == [start] else []  # what opens a text, as in Llama
+
+    @classmethod
+    def load(cls, name: str) -> "Tokenizer":
+        folder = hub.locate(name)
+        config_path = folder / "tokenizer_config.json"
+        config = files.read_json(config_path) if config_path.exists() else {}
+        if (folder / "chat_template.jinja").exists():
+            config["chat_template"] = (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
+        try:
+            if (folder / "tokenizer.json").exists():
+                backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+            else:
+                backend = _from_vocab_and_merges(folder, config)
+        except Exception as error:  # tokenizers raises nothing more specific
+            raise UserError(f"{name} has no readable tokenizer: {error}") from error
+        return cls(backend, config, name)
+
+    def save(self, folder: Path) -> None:
+        (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
+        # Under any other class name, transformers swaps in its own idea of the pre-tokenizer.
+        config = self.config | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        files.write_json(folder / "tokenizer_config.json", config)
+
+    def named_token(self, role: str) -> str | None:
+        token = self.config.get(role)
+        return token["content"] if isinstance(token, dict) else token
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that give the same ids."""
+        spec = json.loads(self.backend.to_str())
+        return files.digest([self.vocab, spec["model"].get("merges"), spec["normalizer"], spec["pre_tokenizer"]])
+
+    def __str__(self) -> str:
+        return f"{self.name} ({len(self.vocab):,} tokens, fingerprint {self.fingerprint[:8]})"
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_pieces([(text, False)])[0].tolist()
+
+    def encode_pieces(self, pieces: list[tuple[str, bool]]) -> list[np.ndarray]:
+        """Encode texts, each marked with whether it continues an earlier one. Threads may share the work."""
+        if self.kind == "char":
+            return [self._encode_characters(text) for text, _ in pieces]
+        if self.kind is not None:
+            return [self._tiktoken.encode_to_numpy(text, disallowed_special=()) for text, _ in pieces]
+        # Some tokenizers put a space before every text. A letter in front, dropped again, takes it.
+        texts = ["a", *("a" + text if continues else text for text, continues in pieces)]
+        letter, *encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        arrays = []
+        for (text, continues), encoding in zip(pieces, encodings, strict=True):
+            ids = encoding.ids
+            if continues and ids[: len(letter)] == letter.ids:
+                ids = ids[len(letter) :]
+            elif continues:  # cut within a word, so that the letter merged with it
+                ids = self.backend.encode(text, add_special_tokens=False).ids
+            arrays.append(np.array(ids, dtype=np.uint32))
+        return arrays
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self.backend.decode(list(ids), skip_special_tokens=False)
+
+    @cached_property
+    def token_bytes(self) -> np.ndarray:
+        """The bytes of text that each id stands for; 0 for control tokens."""
+        sizes = np.zeros(self.size, dtype=np.int64)
+        one_letter_per_byte = isinstance(self.backend.decoder, decoders.ByteLevel)
+        for token, id in self.vocab.items():
+            if one_letter_per_byte:
+                sizes[id] = len(token)
+            elif self.kind == "char":
+                sizes[id] = len(token.encode())
+            else:  # SentencePiece writes a space as U+2581 and a lone byte as <0x0A>
+                sizes[id] = 1 if token.startswith("<0x") else len(token.replace("\u2581", " ").encode())
+        for id, added in self.backend.get_added_tokens_decoder().items():
+            sizes[id] = 0 if added.special else len(added.content.encode())
+        return sizes
+
+    @cached_property
+    def _tiktoken(self) -> tiktoken.Encoding:
+        """The same BPE, several times as fast."""
+        ordinary = {token: id for token, id in self.vocab.items() if token not in self.special}
+        ranks = {token.translate(_READ_BYTE).encode("latin-1"): id for token, id in ordinary.items()}
+        pattern = self.config["flatlm_pattern"]
+        return tiktoken.Encoding(self.name, pat_str=pattern, mergeable_ranks=ranks, special_tokens=self.special)
+
+    @cached_property
+    def _character_ids(self) -> np.ndarray:
+        table = np.full(0x110000, -1, dtype=np.int32)
+        for token, id in self.vocab.items():
+            if len(token) == 1:
+                table[ord(token)] = id
+        return table
+
+    def _encode_characters(self, text: str) -> np.ndarray:
+        ids = self._character_ids[np.frombuffer(text.encode("utf-32-le"), dtype="<u4")]
+        if (ids < 0).any():
+            raise UserError(f"{text[ids.argmin()]!r} is not among the characters that the tokenizer was made from")
+        return ids
+
+
+def _from_vocab_and_merges(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
+    """Qwen's and GPT-2's older layout, in which the class name stands for the rules."""
+    family = config.get("tokenizer_class", "").removesuffix("Fast")
+    if family not in ("Qwen2Tokenizer", "GPT2Tokenizer"):
+        raise ValueError("it lacks tokenizer.json")
+    model = models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
+    backend = byte_level(model, WORD_PATTERN)
+    if family == "Qwen2Tokenizer":
+        backend.normalizer = normalizers.NFC()
+    else:
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    for _, token in sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+        backend.add_tokens([AddedToken(**token)])
+    return backend

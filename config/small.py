@@ -1,0 +1,23 @@
+# A small model in about two minutes on two CPU cores. Without --data it learns to write Python,
+# from the source of your own standard library.
+from common.stdlib import source_files
+
+data = source_files()
+out_dir = "out/small"
+vocab_size = 2048
+
+dim = 96
+n_layer = 3
+n_head = 3
+seq_len = 128
+
+batch_size = 16
+max_steps = 1500
+schedule = "wsd"
+warmup_steps = 5
+
+log_every = 50
+eval_every = 500
+save_every = 500
+sample_prompts = ["def "]
+max_new_tokens = 100

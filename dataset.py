@@ -1,0 +1,108 @@
+"""What a step trains on: windows over memory-mapped token files."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from common import files
+from common.batching import Batch, micro_batches, mixed, shuffled
+from common.console import UserError
+from common.parallel import World
+from common.sources import Source, Span, check_ids
+from common.tokenizer import Tokenizer
+from model import IGNORE
+
+
+class Windows:
+    """Token files cut into windows of `seq_len` inputs, in which no token is a target twice.
+
+    With `tails`, the short window at the end of each file counts too, so that every token is scored.
+    """
+
+    def __init__(self, spans: list[Span], seq_len: int, tokenizer: Tokenizer, tails: bool = False) -> None:
+        self.spans, self.seq_len, self.tokenizer = spans, seq_len, tokenizer
+        self.tokens = sum(span.stop - span.start for span in spans)
+        whole = math.ceil if tails else math.floor
+        counts = (whole(max(0, span.stop - span.start - 1) / seq_len) for span in spans)
+        self.firsts = list(itertools.accumulate(counts, initial=0))  # each file's first window
+
+    def __len__(self) -> int:
+        return self.firsts[-1]
+
+    def read(self, indices: Sequence[int]) -> list[np.ndarray]:
+        """Each window's inputs, and one token more for the last target."""
+        numbers = [bisect.bisect_right(self.firsts, index) - 1 for index in indices]
+        maps = {number: self.spans[number].map() for number in set(numbers)}
+        rows = []
+        for index, number in zip(indices, numbers, strict=True):
+            start = (index - self.firsts[number]) * self.seq_len
+            rows.append(maps[number][start : start + self.seq_len + 1].astype(np.int64))
+            check_ids(rows[-1], self.spans[number].path, self.tokenizer)
+        return rows
+
+    def spread(self, world: World, micro_batch_size: int, max_tokens: int | None = None) -> Iterator[Batch]:
+        """This process's share of all windows or, past `max_tokens`, of an evenly spread sample."""
+        indices = range(0, len(self), math.ceil(self.tokens / (max_tokens or self.tokens)))
+        for share in micro_batches(indices, world.rank, world.size, micro_batch_size):
+            yield stack(self.read(share), world)
+
+
+def stack(rows: list[np.ndarray], world: World) -> Batch:
+    """Rows of tokens as a batch. No rows make a batch without targets, which keeps a process in step."""
+    tokens = np.full((max(1, len(rows)), max(map(len, rows), default=2)), IGNORE)
+    for padded, row in zip(tokens, rows, strict=False):
+        padded[: len(row)] = row
+    batch = world.to_device(torch.from_numpy(tokens))
+    count = sum(len(row) - 1 for row in rows)
+    return Batch(batch[:, :-1].clamp(min=0), batch[:, 1:].contiguous(), count, count)
+
+
+@dataclass
+class Mixture:
+    """An endless row of training windows. Each source goes through its own epochs, at its own weight."""
+
+    sources: list[Source]
+    tokenizer: Tokenizer
+    seq_len: int
+    seed: int | None  # None: in order
+
+    def __post_init__(self) -> None:
+        self.train = [Windows(source.train, self.seq_len, self.tokenizer) for source in self.sources]
+        self.val = {s.name: Windows(s.val, self.seq_len, self.tokenizer, tails=True) for s in self.sources if s.val}
+        self.name = ", ".join(source.name for source in self.sources)
+        self.fingerprint = files.digest([self.tokenizer.fingerprint, [source.keys for source in self.sources]])
+        for source, windows in zip(self.sources, self.train, strict=True):
+            if not windows:
+                raise UserError(
+                    f"{source.name} is too short: it has {windows.tokens} training tokens, and one window of "
+                    f"seq_len={self.seq_len} needs {self.seq_len + 1} in one file. Add text, or lower seq_len"
+                )
+        for name, windows in self.val.items():
+            if not windows:
+                raise UserError(f"{name} has under two validation tokens. Raise val_fraction, or set it to 0")
+
+    def __len__(self) -> int:
+        return sum(map(len, self.train))
+
+    def read(self, positions: Sequence[int]) -> list[np.ndarray]:
+        weights = [source.weight for source in self.sources]
+        chosen = [mixed(position, weights) for position in positions]
+        rows = []
+        for number, windows in enumerate(self.train):
+            places = [place for source, place in chosen if source == number]
+            if self.seed is None:
+                rows += windows.read([place % len(windows) for place in places])
+            else:
+                rows += windows.read([shuffled(place, len(windows), (self.seed, number)) for place in places])
+        return rows
+
+    def batches(self, step: int, batch_size: int, micro_batch_size: int | None, world: World) -> list[Batch]:
+        """This process's micro-batches for a step, which counts from 1."""
+        positions = range((step - 1) * batch_size, step * batch_size)
+        shares = micro_batches(positions, world.rank, world.size, micro_batch_size)
+        return [stack(self.read(share), world) for share in shares]

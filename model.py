@@ -1,0 +1,283 @@
+"""The decoder: RMSNorm, RoPE, grouped-query attention, SwiGLU, optional experts, a KV cache.
+
+Parameters have the names of Llama and Qwen, and the default is exactly Qwen3, so other tools open
+what it saves. Edit freely: new parameters and config fields are saved and loaded as they are.
+
+Shapes: B rows, T positions, D `dim`, H heads, V `vocab_size`, E experts, K experts per token.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+IGNORE = -100  # a target that adds nothing to the loss
+MAX_LOGITS = 2**25  # logits alive at once in the loss, so that the vocabulary does not set the memory
+
+
+@dataclass(kw_only=True)
+class Architecture:
+    dim: int = 128  # width of the residual stream
+    n_layer: int = 4  # transformer blocks
+    n_head: int = 4  # query heads
+    n_kv_head: int = 0  # key and value heads; 0: as many as n_head
+    head_dim: int = 0  # width of a head; 0: dim / n_head
+    hidden_dim: int = 0  # width of the feed-forward layer or of one expert; 0: 8/3 dim, rounded up to 64
+    qk_norm: bool = True  # normalise queries and keys, as Qwen3 does
+    qkv_bias: bool = False  # add a bias to queries, keys and values, as Qwen2 does
+    tie_embeddings: bool = False  # use the embedding as the output head
+    rope_theta: float = 10000.0  # base of the rotary frequencies
+    norm_eps: float = 1e-6  # epsilon of RMSNorm
+    n_experts: int = 0  # routed experts in each block; 0: a dense model
+    experts_per_token: int = 2  # routed experts that each token visits
+    n_shared_experts: int = 0  # experts that every token visits
+
+
+@dataclass(kw_only=True)
+class ModelConfig(Architecture):
+    vocab_size: int
+    seq_len: int
+    dropout: float = 0.0
+    rope_scaling: dict[str, float] | None = None  # Llama 3's, under its names
+
+    def __post_init__(self) -> None:
+        if not self.head_dim and self.dim % self.n_head:
+            raise ValueError(f"n_head={self.n_head} does not divide dim={self.dim}")
+        self.n_kv_head = self.n_kv_head or self.n_head
+        self.head_dim = self.head_dim or self.dim // self.n_head
+        self.hidden_dim = self.hidden_dim or 64 * math.ceil(8 * self.dim / 3 / 64)
+        if self.n_head % self.n_kv_head:
+            raise ValueError(f"n_kv_head={self.n_kv_head} does not divide n_head={self.n_head}")
+        if self.head_dim % 2:
+            raise ValueError(f"RoPE needs an even head_dim (dim / n_head), not {self.head_dim}")
+        if self.n_experts and not 1 <= self.experts_per_token <= self.n_experts:
+            raise ValueError(f"experts_per_token={self.experts_per_token} must be 1 to n_experts={self.n_experts}")
+        if self.n_shared_experts and not self.n_experts:
+            raise ValueError("n_shared_experts needs routed experts beside them: set n_experts")
+
+
+class KVCache:
+    """Keys and values of the tokens so far, in buffers that are allocated once."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.length = 0
+        self.buffers: dict[nn.Module, Tensor] = {}
+
+    def extend(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        B, H, T, head_dim = k.shape
+        if layer not in self.buffers:
+            self.buffers[layer] = v.new_empty(2, B, H, self.capacity, head_dim)
+        keys, values = self.buffers[layer][:, :, :, : self.length + T]
+        keys[:, :, -T:], values[:, :, -T:] = k, v
+        return keys, values
+
+
+class Layout(NamedTuple):
+    """Where the tokens stand and what they may see. It is the same in every layer."""
+
+    cos: Tensor  # (T, 1, head_dim)
+    sin: Tensor
+    mask: Tensor | None  # (T, keys); None: causal
+    cache: KVCache | None
+
+
+def rope_angles(positions: Tensor, config: ModelConfig) -> tuple[Tensor, Tensor]:
+    """RoPE (Su et al. 2021). Always in fp32: half precision merges distant positions."""
+    exponents = torch.arange(0, config.head_dim, 2, device=positions.device) / config.head_dim
+    frequencies = 1.0 / config.rope_theta**exponents
+    if scaling := config.rope_scaling:
+        # Llama 3 slows the frequencies that turned only a few times within its original context.
+        turns = frequencies * scaling["original_max_position_embeddings"] / (2 * math.pi)
+        low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+        kept = ((turns - low) / (high - low)).clamp(0, 1)
+        frequencies = torch.lerp(frequencies / scaling["factor"], frequencies, kept)
+    angles = positions[..., None, None] * frequencies
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+
+def rotate(x: Tensor, layout: Layout) -> Tensor:
+    swapped = x.roll(x.size(-1) // 2, dims=-1)  # channel i pairs with channel i + head_dim / 2
+    return torch.addcmul(x * layout.cos, swapped, layout.sin).type_as(x)
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        # The fused kernel needs one dtype, and under autocast queries and keys come in half precision.
+        return F.rms_norm(x, self.normalized_shape, self.weight.type_as(x), self.eps)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.head_dim = head_dim = config.head_dim
+        self.q_proj = nn.Linear(config.dim, config.n_head * head_dim, bias=config.qkv_bias)
+        self.k_proj = nn.Linear(config.dim, config.n_kv_head * head_dim, bias=config.qkv_bias)
+        self.v_proj = nn.Linear(config.dim, config.n_kv_head * head_dim, bias=config.qkv_bias)
+        self.o_proj = nn.Linear(config.n_head * head_dim, config.dim, bias=False)
+        self.q_norm = RMSNorm(head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+        B, T, _ = x.shape
+        heads = (B, T, -1, self.head_dim)
+        q = rotate(self.q_norm(self.q_proj(x).view(heads)), layout).transpose(1, 2)  # (B, H, T, head_dim)
+        k = rotate(self.k_norm(self.k_proj(x).view(heads)), layout).transpose(1, 2)
+        v = self.v_proj(x).view(heads).transpose(1, 2)
+        if layout.cache is not None:
+            k, v = layout.cache.extend(self, k, v)
+        y = attend(q, k, v, layout.mask)
+        return self.o_proj(y.transpose(1, 2).reshape(B, T, -1))
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    if q.is_cuda and (mask is not None or q.dtype != torch.bfloat16):
+        # Where flash attention may not apply, the memory-efficient kernel does, but not on grouped heads.
+        k, v = (t.repeat_interleave(q.size(1) // t.size(1), dim=1) for t in (k, v))
+    causal = mask is None and q.size(2) > 1  # a single query is the newest token, and sees every key
+    if q.is_cpu and q.requires_grad and torch.is_autocast_enabled("cpu"):
+        with torch.autocast("cpu", enabled=False):  # a CPU's half-precision backward is several times slower
+            return attend(q.float(), k.float(), v.float(), mask)
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=q.size(1) != k.size(1))
+
+
+class MLP(nn.Module):
+    """SwiGLU (Shazeer 2020)."""
+
+    def __init__(self, dim: int, hidden_dim: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(dim, hidden_dim, bias=False)
+        self.up_proj = nn.Linear(dim, hidden_dim, bias=False)
+        self.down_proj = nn.Linear(hidden_dim, dim, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class MoE(nn.Module):
+    """Each token visits the K experts that its router rates highest, and all shared experts."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.top_k = config.experts_per_token
+        self.gate = nn.Linear(config.dim, config.n_experts, bias=False)
+        self.experts = nn.ModuleList(MLP(config.dim, config.hidden_dim) for _ in range(config.n_experts))
+        shared_dim = config.n_shared_experts * config.hidden_dim
+        self.shared_expert = MLP(config.dim, shared_dim) if shared_dim else None
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The output, and each token's choices and router probabilities, stacked as (2, B, T, E)."""
+        probabilities = self.gate(x).softmax(dim=-1, dtype=torch.float32)  # (B, T, E)
+        weights, choices = probabilities.topk(self.top_k)  # (B, T, K)
+        if self.top_k > 1:  # a lone weight would become the constant 1, and the router would not learn
+            weights = weights / weights.sum(dim=-1, keepdim=True)
+
+        # Sort the visits by expert. An expert without tokens runs too: DDP waits for its zero gradient.
+        order = choices.flatten().argsort(stable=True)  # (B * T * K)
+        counts = choices.flatten().bincount(minlength=len(self.experts))
+        inputs = x.flatten(0, 1).index_select(0, order // self.top_k).split(counts.tolist())
+        outputs = torch.cat([expert(tokens) for expert, tokens in zip(self.experts, inputs, strict=True)])
+        outputs = outputs.index_select(0, order.argsort()).view(*choices.shape, -1)  # (B, T, K, D)
+        y = (outputs * weights[..., None]).sum(dim=2).type_as(x)
+        if self.shared_expert is not None:
+            y = y + self.shared_expert(x)
+        chosen = torch.zeros_like(probabilities).scatter(-1, choices, 1 / self.top_k)
+        return y, torch.stack([chosen, probabilities])
+
+
+def balance_loss(routing: Tensor, targets: Tensor) -> Tensor:
+    """Switch Transformer's loss (Fedus et al. 2021), E * sum_e share_e * probability_e: 1 when even.
+
+    It is taken per sequence and counted once for each target, so it adds up over micro-batches
+    as the main loss does. `routing` is (layers, 2, B, T, E).
+    """
+    real = (targets != IGNORE)[..., None]  # (B, T, 1)
+    count = real.sum(dim=1)
+    share, probability = ((routing * real).sum(dim=3) / count.clamp(min=1)).unbind(1)  # (layers, B, E)
+    return routing.size(-1) * (share * probability * count).sum() / len(routing)
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.dim, config.norm_eps)
+        self.self_attn = Attention(config)
+        self.post_attention_layernorm = RMSNorm(config.dim, config.norm_eps)
+        self.mlp = MoE(config) if config.n_experts else MLP(config.dim, config.hidden_dim)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor | None]:
+        x = x + self.dropout(self.self_attn(self.input_layernorm(x), layout))
+        y = self.mlp(self.post_attention_layernorm(x))
+        y, routing = y if isinstance(self.mlp, MoE) else (y, None)
+        return x + self.dropout(y), routing
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.dim)
+        self.dropout = nn.Dropout(config.dropout)
+        self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layer))
+        self.norm = RMSNorm(config.dim, config.norm_eps)
+
+    def forward(self, inputs: Tensor, cache: KVCache | None) -> tuple[Tensor, list[Tensor]]:
+        T, start = inputs.size(1), cache.length if cache else 0
+        slots = torch.arange(start + T, device=inputs.device)
+        positions = slots[start:]
+        mask = slots <= positions[:, None] if start and T > 1 else None
+        layout = Layout(*rope_angles(positions, self.config), mask, cache)
+
+        x = self.dropout(self.embed_tokens(inputs))  # (B, T, D)
+        routings = []
+        for layer in self.layers:
+            x, routing = layer(x, layout)
+            if routing is not None:
+                routings.append(routing)
+        if cache:
+            cache.length += T
+        return self.norm(x), routings
+
+
+class Transformer(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.model = Decoder(config)
+        self.lm_head = nn.Linear(config.dim, config.vocab_size, bias=False)
+        # Blocks start as the identity and an untied head as the uniform guess, so that high rates
+        # are safe from the first step.
+        for name, parameter in self.named_parameters():
+            if name.endswith(("o_proj.weight", "down_proj.weight", "lm_head.weight", ".bias")):
+                nn.init.zeros_(parameter)
+        if config.tie_embeddings:
+            self.lm_head.weight = nn.init.normal_(self.model.embed_tokens.weight, std=0.02)  # type: ignore[assignment]
+
+    def forward(
+        self, inputs: Tensor, targets: Tensor | None = None, cache: KVCache | None = None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """With targets: each one's negative log-likelihood (B, T), and the summed balance loss.
+
+        Without: the logits (B, T, V). With a cache only the last position gets them, (B, 1, V).
+        """
+        x, routings = self.model(inputs, cache)
+        if targets is None:
+            return self.lm_head(x[:, -1:] if cache else x)
+        balance = balance_loss(torch.stack(routings), targets) if routings else x.new_zeros(())
+        return self.chunked_nll(x.flatten(0, 1), targets.flatten()).view_as(targets), balance
+
+    def chunked_nll(self, x: Tensor, targets: Tensor) -> Tensor:
+        size = max(1, MAX_LOGITS // self.config.vocab_size)
+        if len(x) <= size or torch.compiler.is_compiling():  # the compiler fuses the loss by itself
+            return self.nll(x, targets)
+        chunks = zip(x.split(size), targets.split(size), strict=True)
+        return torch.cat([checkpoint(self.nll, *chunk, use_reentrant=False) for chunk in chunks])
+
+    def nll(self, x: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(self.lm_head(x).float(), targets, ignore_index=IGNORE, reduction="none")
