@@ -8,7 +8,7 @@ Shapes: B rows, T positions, D `dim`, H heads, V `vocab_size`, E experts, K expe
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -108,8 +108,28 @@ def rotate(x: Tensor, layout: Layout) -> Tensor:
 
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
+        if x.is_cpu and x.requires_grad and not torch.compiler.is_compiling():
+            return FastRMSNorm.apply(x.float(), self.weight.float(), self.eps).type_as(x)
         # The fused kernel needs one dtype, and under autocast queries and keys come in half precision.
         return F.rms_norm(x, self.normalized_shape, self.weight.type_as(x), self.eps)
+
+
+class FastRMSNorm(torch.autograd.Function):
+    """PyTorch has no fused RMSNorm for CPUs. LayerNorm's backward is fused, and differs by one term."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        scale = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.size(-1) + eps).rsqrt()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        (x, weight, scale), grad = ctx.saved_tensors, grad.contiguous()
+        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]
+        )
+        return grad_x.add_(scale * (grad @ weight)[..., None] / x.size(-1)), grad_weight, None  # undo the centring
 
 
 class Attention(nn.Module):

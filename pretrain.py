@@ -48,8 +48,7 @@ def train(cfg: Settings, world: World, model: Transformer, corpus: Mixture) -> N
             say("before training: " + "  ".join(f"{name} {value:.4f}" for name, value in figures.items()))
 
         for step in run.steps():
-            factor = lr_factor(step, run.total_steps, cfg)
-            optimizer.set_lr(factor)
+            optimizer.set_lr(lr_factor(step, run.total_steps, cfg))
             batches = corpus.batches(step, cfg.batch_size, cfg.micro_batch_size, world)
 
             # `scale` makes the micro-batches of all processes add up to one mean over the step's tokens.
@@ -62,7 +61,7 @@ def train(cfg: Settings, world: World, model: Transformer, corpus: Mixture) -> N
                 run.add(loss=loss)
                 if model.config.n_experts:
                     run.add(aux_loss=aux_loss)
-            run.record(lr=cfg.lr * factor, grad_norm=clip_and_step(optimizer, scaler, cfg.grad_clip))
+            run.record(lr=optimizer.lr, grad_norm=clip_and_step(optimizer, scaler, cfg.grad_clip))
 
             if run.due(cfg.eval_every):
                 run.record(**validate(cfg, world, model, corpus))
@@ -122,7 +121,7 @@ def summarize(cfg: Settings, world: World, model: Transformer, corpus: Mixture) 
     for source, windows in zip(corpus.sources, corpus.train, strict=True):
         held_out = corpus.val[source.name].tokens if source.val else 0
         say(f"data:      {source.name}: {windows.tokens:,} training and {held_out:,} validation tokens")
-    say(f"step:      {cfg.batch_size} x {cfg.seq_len} tokens, {cfg.optimizer} at {cfg.lr:g}, {cfg.schedule} schedule")
+    say(f"step:      {cfg.batch_size} x {cfg.seq_len} tokens, {cfg.optimizer}, {cfg.schedule} schedule")
 
 
 def main(cfg: Settings) -> None:

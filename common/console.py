@@ -2,8 +2,9 @@
 
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -42,23 +43,26 @@ def rank() -> int:
 def say(text: str) -> None:
     """Print a result, from the main process only."""
     if rank() == 0:
-        with tqdm.external_write_mode():
-            print(text, flush=True)
-        log.write(text)
+        _print(text, sys.stdout)
 
 
 def notice(text: str) -> None:
     """Print a remark or warning, from the main process only."""
     if rank() == 0:
-        tqdm.write(text, file=sys.stderr)
-        log.write(text)
+        _print(text, sys.stderr)
+
+
+def _print(text: str, stream: TextIO) -> None:
+    with tqdm.external_write_mode() if sys.stderr.isatty() else nullcontext():
+        print(text, file=stream, flush=True)
+    log.write(text)
 
 
 def progress(label: str, total: float | None, **options: Any) -> tqdm:
-    """A bar with the time left. Where stderr is a file, it is redrawn seldom."""
-    interval = 0.2 if sys.stderr.isatty() else 30
-    options.update(mininterval=interval, maxinterval=interval, delay=min(interval, 2), dynamic_ncols=True)
-    return tqdm(desc=label, total=total, disable=rank() != 0, leave=False, **options)
+    """A bar with the time left. Where stderr is a file, it is a line every half minute."""
+    if not sys.stderr.isatty():
+        options.update(mininterval=30, maxinterval=30, delay=30, bar_format="{l_bar} {remaining} left\n")
+    return tqdm(desc=label, total=total, disable=rank() != 0, leave=False, dynamic_ncols=True, **options)
 
 
 def excerpt(value: object, limit: int = 80) -> str:

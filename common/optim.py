@@ -10,15 +10,16 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from common.console import UserError
 from common.settings import BaseSettings
+from model import Transformer
 
-Group = dict[str, Any]  # params, rule, lr, peak_lr, betas, weight_decay
+Group = dict[str, Any]  # params, rule, lr, ratio, betas, weight_decay
 State = dict[str, Tensor]  # what an optimizer remembers about one parameter
 
-DEFAULTS: dict[str, tuple[float, list[float], float]] = {  # lr, betas, weight_decay
+DEFAULTS: dict[str, tuple[float, list[float], float]] = {  # lr at width 512, betas, weight_decay
     "adamw": (2e-3, [0.9, 0.95], 0.1),
     "muon": (0.02, [0.9, 0.95], 0.01),
     "lion": (4e-4, [0.9, 0.99], 0.5),
@@ -29,21 +30,18 @@ DEFAULTS: dict[str, tuple[float, list[float], float]] = {  # lr, betas, weight_d
 @dataclass(kw_only=True)
 class OptimizerSettings(BaseSettings):
     optimizer: Literal["adamw", "muon", "lion", "adafactor"] = "muon"  # muon leaves all but block matrices to AdamW
-    lr: float | None = None  # peak rate; None: adamw 2e-3, muon 0.02, lion 4e-4, adafactor 4e-3
+    lr: float | None = None  # peak rate; None: the optimizer's default, higher for narrow models
     betas: list[float] | None = None  # decay of the momentum and of the second statistic; None: by optimizer
     weight_decay: float | None = None  # on matrices only; None: adamw 0.1, muon 0.01, lion 0.5, adafactor 0.05
     adamw_lr_ratio: float = 0.25  # muon: the rate of the head, norms, biases and routers, as a share of lr
-    embedding_lr_ratio: float = 10.0  # the rate of an untied embedding, as a multiple of lr
+    embedding_lr_ratio: float = 3.0  # the rate of an untied embedding, as a multiple of lr
     grad_clip: float = 1.0  # largest gradient norm; 0: no clipping
 
     LIMITS: ClassVar = {"betas": (0, 0.999999)}
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, default in zip(("lr", "betas", "weight_decay"), DEFAULTS[self.optimizer], strict=True):
-            if getattr(self, name) is None:
-                setattr(self, name, default)
-        if len(self.betas or []) != 2:
+        if self.betas is not None and len(self.betas) != 2:
             raise UserError(f"betas needs two numbers, as in --betas=0.9,0.95, not {self.betas}")
 
 
@@ -130,14 +128,16 @@ RULES: dict[str, Callable[..., None]] = {"adamw": adamw, "muon": muon, "lion": l
 
 
 class Optimizer:
-    def __init__(self, param_groups: list[Group]) -> None:
+    def __init__(self, param_groups: list[Group], lr: float) -> None:
         self.param_groups = param_groups
+        self.lr = self.peak_lr = lr  # each group's rate is a fixed ratio of it
         self.state: dict[Tensor, State] = defaultdict(dict)
         self.steps = 0
 
     def set_lr(self, factor: float) -> None:
+        self.lr = self.peak_lr * factor
         for group in self.param_groups:
-            group["lr"] = group["peak_lr"] * factor
+            group["lr"] = self.lr * group["ratio"]
 
     @torch.no_grad()
     def step(self) -> None:
@@ -150,8 +150,11 @@ class Optimizer:
                 RULES[group["rule"]](params, grads, states, group, self.steps)
 
 
-def make_optimizer(model: nn.Module, cfg: OptimizerSettings) -> Optimizer:
-    assert cfg.lr is not None and cfg.weight_decay is not None
+def make_optimizer(model: Transformer, cfg: OptimizerSettings) -> Optimizer:
+    lr, betas, weight_decay = DEFAULTS[cfg.optimizer]
+    lr = lr * math.sqrt(512 / max(64, model.config.dim)) if cfg.lr is None else cfg.lr
+    betas = cfg.betas or betas
+    weight_decay = weight_decay if cfg.weight_decay is None else cfg.weight_decay
     params = dict(model.named_parameters())
     groups = defaultdict(list)
     for name, param in params.items():
@@ -160,15 +163,14 @@ def make_optimizer(model: nn.Module, cfg: OptimizerSettings) -> Optimizer:
         if "embed_tokens" in name and "lm_head.weight" in params:
             ratio = cfg.embedding_lr_ratio  # its entries start at size 1, and each is used seldom
         # Dividing by the ratio makes all matrices shrink by the same lr * weight_decay a step.
-        decay = cfg.weight_decay / ratio if param.ndim >= 2 and ratio else 0.0
+        decay = weight_decay / ratio if param.ndim >= 2 and ratio else 0.0
         if param.requires_grad:
-            groups[rule, cfg.lr * ratio, decay].append(param)
-    return Optimizer(
-        [
-            {"params": members, "rule": rule, "lr": lr, "peak_lr": lr, "betas": cfg.betas, "weight_decay": decay}
-            for (rule, lr, decay), members in groups.items()
-        ]
-    )
+            groups[rule, ratio, decay].append(param)
+    param_groups = [
+        {"params": members, "rule": rule, "lr": lr * ratio, "ratio": ratio, "betas": betas, "weight_decay": decay}
+        for (rule, ratio, decay), members in groups.items()
+    ]
+    return Optimizer(param_groups, lr)
 
 
 def clip_and_step(optimizer: Optimizer, scaler: torch.amp.GradScaler, grad_clip: float) -> float:

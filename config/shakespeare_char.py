@@ -6,13 +6,17 @@ val_fraction = 0.1
 
 dim = 64
 n_layer = 2
-n_head = 2
+n_head = 4
+n_kv_head = 2
+hidden_dim = 128
+rope_theta = 200
 seq_len = 64
 
-batch_size = 24
-max_steps = 260
+batch_size = 16
+max_steps = 220
 schedule = "wsd"
 warmup_steps = 5
+decay_fraction = 0.55
 
 dtype = "float32"  # a model this small gains nothing from half precision or the compiler
 compile = False
