@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common import files, prepare, vocabulary
-from common.console import UserError, say
+from common.console import UserError, notice, say
 from common.corpus import RawText
 from common.records import as_list
 from common.settings import launch
@@ -23,8 +23,12 @@ class Settings(prepare.TextSettings):
     overwrite: bool = False  # replace token files or a tokenizer that another tool left in out_dir
 
 
-def check_out_dir(folder: Path, overwrite: bool) -> None:
+def check_out_dir(folder: Path, overwrite: bool, inputs: list[str]) -> None:
     """An earlier result of this script may be replaced; other work may not."""
+    if folder.is_file():
+        raise UserError(f"out_dir={folder} is a file. Name a folder")
+    if folder.resolve() in (Path(name).resolve() for name in inputs):  # from then on its text would be passed over
+        raise UserError(f"out_dir={folder} is the folder that holds the text. Choose another out_dir")
     if (folder / "config.json").exists() or (folder / "training-meta.json").exists():
         raise UserError(f"{folder} holds a model or a run. Choose another out_dir")
     meta = folder / "meta.json"
@@ -38,8 +42,10 @@ def check_out_dir(folder: Path, overwrite: bool) -> None:
 def main(cfg: Settings) -> None:
     start = time.perf_counter()
     folder = Path(cfg.out_dir).expanduser()
-    check_out_dir(folder, cfg.overwrite)
-    text = RawText(as_list(cfg.data), as_list(cfg.val_data), cfg.val_fraction, cfg.text_field)
+    data, val_data = as_list(cfg.data), as_list(cfg.val_data)
+    check_out_dir(folder, cfg.overwrite, data + val_data)
+    text = RawText(data, val_data, cfg.val_fraction, cfg.text_field)
+    notice(f"read {text.survey.characters:,} characters")  # this finds bad input before out_dir is made
     kind = cfg.tokenizer or "bpe"
     if kind in vocabulary.TRAINED:
         tokenizer = vocabulary.train(kind, [text], cfg.vocab_size, cfg.tokenizer_chars)

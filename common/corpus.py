@@ -1,6 +1,5 @@
 """Raw text as a stream of small pieces, each marked as training or validation text."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -13,8 +12,9 @@ from common import files, records
 from common.console import UserError, excerpt
 from common.records import BLOCK
 
-# A word ends here under every supported tokenizer, so a cut changes no token.
-_WORD_END = re.compile(r"(?<=[^\W_])[ \n,.;\u3001\u3002\uff0c]")
+# A word ends here, so a cut changes no token. A space is tried first, since some tokenizers split only there.
+_SPACE = re.compile(r"(?<=[^\W_]) ")
+_PUNCTUATION = re.compile(r"(?<=[^\W_])[\n,.;\u3001\u3002\uff0c]")
 MAX_RUN = 2 * BLOCK  # text that has no such place for this long is cut anyway, to keep memory flat
 MAX_STRETCHES, MIN_STRETCH = 32, 8192  # of validation text, in a corpus of many documents
 
@@ -62,15 +62,16 @@ class RawText:
     def survey(self) -> Survey:
         """A first, quick pass. It also finds bad input before any slow work starts."""
         survey = Survey()
+        named, held_out = set(map(Path, self.data + self.val_data)), set(self.val_files)
         for path in self.files + self.val_files:
             counts: Counter[str] = Counter()
             for text, _, last in self._blocks(path):
                 counts["characters"] += len(text)
                 counts["documents" if text else "empty"] += last
-            if not counts["characters"] and (len(self.files) == 1 or os.fspath(path) in self.data + self.val_data):
+            if not counts["characters"] and (len(self.files) == 1 or path in named):
                 raise UserError(f"{path} is empty: no row has text in the field '{self.text_field}'")
             survey.empty_rows += counts["empty"]
-            if path in self.val_files:
+            if path in held_out:
                 survey.val_characters += counts["characters"]
             else:
                 survey.documents += counts["documents"]
@@ -85,9 +86,10 @@ class RawText:
         for split, text, last in self._split_blocks():
             text, start = held + text, 0
             while len(text) - start > BLOCK:
-                word_end = _WORD_END.search(text, start + BLOCK, start + MAX_RUN)
+                word_end = _SPACE.search(text, start + BLOCK, start + MAX_RUN)
                 if not word_end and len(text) - start <= MAX_RUN:
                     break
+                word_end = word_end or _PUNCTUATION.search(text, start + BLOCK, start + MAX_RUN)
                 end = word_end.start() if word_end else start + MAX_RUN
                 yield Piece(split, text[start:end], first, False)
                 start, first = end, False
@@ -110,7 +112,12 @@ class RawText:
         yield block, first, True
 
     def _text_of(self, row: records.Row) -> str:
-        text = row.value if isinstance(row.value, str) else row.get(self.text_field)
+        try:
+            text = row.value if isinstance(row.value, str) else row.get(self.text_field)
+        except UserError as error:
+            if isinstance(row.value, dict):
+                raise UserError(f"{error}. Name the one that holds the text with --text_field") from error
+            raise
         if not isinstance(text, str | None):
             raise UserError(f"{row.where}: the field '{self.text_field}' must be text, not {excerpt(text)}")
         return row.valid_text(text) if text and not text.isspace() else ""
@@ -132,7 +139,9 @@ class RawText:
                     keep_whole = first and last and len(text) <= high - low
                     point = position + (len(text) // 2 if keep_whole else 0)
                     while point >= high:
-                        low, high = next(stretches)
+                        low, high = next(stretches, (0, 0))
+                        if not high:
+                            raise UserError(f"{path} or a file before it grew while it was read. Run this again")
                     split, border = ("train", low) if point < low else ("val", high)
                     size = len(text) if keep_whole else min(len(text), border - position)
                     position += size

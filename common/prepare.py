@@ -44,7 +44,7 @@ def write_tokens(text: RawText, tokenizer: Tokenizer, folder: Path) -> None:
     totals = {split: Counter(documents=0, tokens=0, bytes=0) for split in SPLITS}
     bar = progress("encoding", text.survey.characters + text.survey.val_characters, unit="char", unit_scale=True)
     with bar, (folder / "train.bin").open("wb") as train, (folder / "val.bin").open("wb") as val:
-        for pieces, ids in _encode_in_order(text.pieces(), tokenizer):
+        for pieces, ids in encode_in_order(text.pieces(), tokenizer):
             (train if pieces[0].split == "train" else val).write(ids.data)
             joined = "".join(piece.text for piece in pieces)
             documents = sum(piece.last for piece in pieces)
@@ -66,7 +66,12 @@ def tokens_key(text: RawText, tokenizer: Tokenizer) -> str:
     return files.digest([text.key, tokenizer.fingerprint, tokenizer.prefix, tokenizer.eos_id])
 
 
-def _encode_in_order(pieces: Iterator[Piece], tokenizer: Tokenizer) -> Iterator[tuple[list[Piece], np.ndarray]]:
+def cores() -> int:
+    """Those that this process may use: a job on a cluster gets only some of the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def encode_in_order(pieces: Iterator[Piece], tokenizer: Tokenizer) -> Iterator[tuple[list[Piece], np.ndarray]]:
     """Encode on all cores, with only a few tasks in flight, so that memory stays flat."""
     prefix, end = np.array(tokenizer.prefix, dtype=np.uint32), np.array([tokenizer.eos_id], dtype=np.uint32)
 
@@ -76,7 +81,7 @@ def _encode_in_order(pieces: Iterator[Piece], tokenizer: Tokenizer) -> Iterator[
             parts += [prefix] * piece.first + [ids] + [end] * piece.last
         return task, np.concatenate(parts, dtype=tokenizer.dtype, casting="unsafe")
 
-    threads = os.cpu_count() or 1
+    threads = cores()
     pending: deque[Future] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for task in _tasks(pieces):
@@ -116,17 +121,20 @@ def _stamp(path: Path) -> list[int]:
 
 def changed_files(meta: dict[str, Any]) -> list[str]:
     """Raw files that were edited, added or removed since a folder was prepared from them."""
-    try:
-        now = [str(path) for path in records.find_files(meta["data"] + meta["val_data"])[0]]
-    except UserError:
-        return []  # a prepared folder may travel without its text
     before = meta["files"]
+    now: set[str] = set()
+    try:
+        now.update(map(str, records.find_files(meta["data"] + meta["val_data"])[0]))
+    except UserError:  # a file is gone, or holds no text any more
+        now.update(filter(os.path.isfile, before))
+    if not now:
+        return []  # a prepared folder may travel without its text
 
     def differs(name: str) -> bool:
         *stamp, digest = before[name]
         return _stamp(Path(name)) != stamp and files.file_digest(Path(name)) != digest
 
-    return sorted(set(now) ^ set(before)) + [name for name in now if name in before and differs(name)]
+    return sorted(now ^ set(before)) + sorted(filter(differs, now & set(before)))
 
 
 def describe(meta: dict[str, Any]) -> str:

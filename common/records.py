@@ -73,7 +73,9 @@ def find_files(names: list[str]) -> tuple[list[Path], dict[Path, str]]:
             if not matches:
                 raise UserError(f"{name}: no such file or folder")
             seen: set[Path] = set()
-            found = [file for match in matches for file in _walk(Path(match), passed, seen)]
+            # `**` also matches what lies inside a folder that was just passed over.
+            outside = (path for path in map(Path, matches) if passed.keys().isdisjoint(path.parents))
+            found = [file for path in outside for file in _walk(path, passed, seen)]
             if not found:
                 raise UserError(f"{name} holds no text file. {describe_passed(passed)}".strip())
         for file in found:
@@ -195,6 +197,9 @@ def _json_rows(path: Path) -> Iterator[Row]:
                     line += text.count("\n", position, error.pos)
                     near = excerpt(text[max(start, error.pos - 40) : error.pos + 40])
                     raise UserError(f"{path}, line {line}: broken JSON ({error.msg}): {near}") from error
+                if type(value) in (int, float) and end > len(text) - 3 and (more := file.read(BLOCK)):
+                    text, position = text[position:] + more, 0  # a number that is cut off still parses
+                    continue
                 first_line = line + text.count("\n", position, start)
                 yield Row(f"{path}, line {first_line}", value)
             line, position = line + text.count("\n", position, end), end
@@ -205,9 +210,11 @@ def _csv_rows(path: Path) -> Iterator[Row]:
     with _open(path) as file:
         # The header's words hold no separator, so it shows the file's more surely than the rows do.
         first = next((line for line in _lines(file, path) if line.strip()), "")
-        separator = max("\t,;|" if suffix(path) == ".tsv" else ",;\t|", key=re.sub('"[^"]*"', "", first).count)
+    unquoted = re.sub('"[^"]*"', '""', first)
+    separator = max("\t,;|" if suffix(path) == ".tsv" else ",;\t|", key=unquoted.count)
+    padded = f"{separator} " in unquoted  # under `id, text`, a space after the separator is layout
     with _open(path) as file:
-        reader = csv.reader(_lines(file, path), delimiter=separator, strict=True)
+        reader = csv.reader(_lines(file, path), delimiter=separator, skipinitialspace=padded, strict=True)
         header: list[str] = []
         where = f"{path}, line 1"
         try:

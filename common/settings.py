@@ -119,7 +119,7 @@ def _readings(text: str) -> list[Any]:
         return [words[text.lower()], text]
     try:
         literal = ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError):
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):  # the parser gives up on long prose
         return [text]
     # Quotes and commas that reach us belong to the text: --prompt='"Hello", "you"'.
     return [literal, text] if text.startswith("[") else [text, literal, [literal]]
@@ -161,6 +161,8 @@ def _fit(readings: list[Any], kind: Any, label: str) -> Any:
             origin, members = typing.get_origin(option), typing.get_args(option)
             if origin is list and isinstance(value, list | tuple):
                 return [_fit([item], members[0], f"each of {label}") for item in value]
+            if kind == list[str] and isinstance(value, str):  # --sample_prompts=Hello
+                return [value]
             if origin is Literal and isinstance(value, str) and value.lower() in members:
                 return value.lower()
             if origin is Callable and callable(value):

@@ -131,11 +131,16 @@ def _choose_tokenizer(entries: list[_Entry], cfg: SourceSettings, given: Tokeniz
 def _fill(entry: _Entry, tokenizer: Tokenizer, cfg: SourceSettings) -> Source:
     source = entry.source
     has_val_data = bool(cfg.val_data)
+    taken: set[Path] = set()  # a file that is named twice counts once, and one that validates is not trained on
 
     def take(path: Path, split: str) -> list[Span]:
-        spans = [_span(file, tokenizer) for file in (_shards(path, split) if path.is_dir() else [path])]
-        meta = _meta(path)
-        source.keys += [split + meta["key"]] if meta else [_sample_digest(span) for span in spans]
+        spans = []
+        for file in _shards(path, split) if path.is_dir() else [path]:
+            if file.resolve() not in taken:
+                taken.add(file.resolve())
+                spans.append(_span(file, tokenizer))
+                meta = _meta(file)
+                source.keys.append(file.stem + meta["key"] if meta else _sample_digest(spans[-1]))
         return [span for span in spans if span.stop]
 
     def prepared(text: RawText) -> Path:
@@ -155,11 +160,13 @@ def _fill(entry: _Entry, tokenizer: Tokenizer, cfg: SourceSettings) -> Source:
         source.val += take(prepared(entry.val_text), "train")
     for path in entry.val_paths:
         source.val += take(path, "val")
+        if not source.val:
+            raise UserError(f"val_data={path} holds no validation tokens. Name a .bin file that does")
     for path in entry.token_paths:
         meta = _meta(path)
         if meta and (changed := prepare.changed_files(meta)):
             notice(f"warning: {path} is stale: {changed[0]} changed after it was prepared. Run prepare_data.py again")
-        train = take(path, "train") if path not in entry.val_paths else []
+        train = take(path, "train")
         if not has_val_data and _shards(path, "val"):
             source.val += take(path, "val")
         elif not has_val_data and train and cfg.val_fraction:
@@ -178,7 +185,10 @@ def _span(path: Path, tokenizer: Tokenizer) -> Span:
         raise UserError(f"{path} is empty or not a file of {dtype.name} tokens: it has {size:,} bytes")
     span = Span(path, dtype, 0, size // dtype.itemsize)
     if size:
-        check_ids(span.map()[: 2**16], path, tokenizer)
+        head = span.map()[: 2**16]
+        check_ids(head, path, tokenizer)
+        if not meta and len(head) >= 64 and not head[1::2].any():
+            raise UserError(f"{path}: every second id is 0, so its ids are wider than {dtype.name}. Convert them")
     return span
 
 

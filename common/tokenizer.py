@@ -4,6 +4,7 @@ Text is always text: `<|im_end|>` in a document is encoded as its characters, ne
 """
 
 import json
+import re
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +27,7 @@ _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
 SPELL_BYTE = {byte: 256 + i for i, byte in enumerate(_HIDDEN)}
 _READ_BYTE = {letter: byte for byte, letter in SPELL_BYTE.items()}
+_MAX_SPACES = 2**18  # tiktoken's regex engine overflows its stack on a run of about a million
 
 
 def byte_level(model: models.BPE, pattern: str) -> tokenizers.Tokenizer:
@@ -100,7 +102,7 @@ class Tokenizer:
         if self.kind == "char":
             return [self._encode_characters(text) for text, _ in pieces]
         if self.kind is not None:
-            return [self._tiktoken.encode_to_numpy(text, disallowed_special=()) for text, _ in pieces]
+            return [self._encode_bytes(text) for text, _ in pieces]
         # Some tokenizers put a space before every text. A letter in front, dropped again, takes it.
         texts = ["a", *("a" + text if continues else text for text, continues in pieces)]
         letter, *encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
@@ -110,9 +112,24 @@ class Tokenizer:
             if continues and ids[: len(letter)] == letter.ids:
                 ids = ids[len(letter) :]
             elif continues:  # cut within a word, so that the letter merged with it
-                ids = self.backend.encode(text, add_special_tokens=False).ids
+                ids = self._encode_rest_of_word(text)
             arrays.append(np.array(ids, dtype=np.uint32))
         return arrays
+
+    def _encode_rest_of_word(self, text: str) -> list[int]:
+        for lead in "0\n\u00a7":  # characters that seldom merge with what follows
+            alone, joined = self.backend.encode_batch_fast([lead, lead + text], add_special_tokens=False)
+            if joined.ids[: len(alone)] == alone.ids:
+                return joined.ids[len(alone) :]
+        return self.backend.encode(text, add_special_tokens=False).ids
+
+    def _encode_bytes(self, text: str) -> np.ndarray:
+        runs = re.finditer(rf"(?<!\s)\s{{{_MAX_SPACES},}}", text) if len(text) > _MAX_SPACES else []
+        cuts = [cut for run in runs for cut in range(run.start() + _MAX_SPACES, run.end(), _MAX_SPACES)]
+        if not cuts:
+            return self._tiktoken.encode_to_numpy(text, disallowed_special=())
+        parts = (text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True))
+        return np.concatenate([self._tiktoken.encode_to_numpy(part, disallowed_special=()) for part in parts])
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=False)

@@ -54,7 +54,8 @@ def _sample(text: RawText, budget: float) -> Iterator[str]:
 def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     if vocab_size < 256 + len(RESERVED):
         raise UserError(f"vocab_size={vocab_size} is too small: a BPE needs 256 bytes and 3 control tokens, so 259")
-    backend = byte_level(models.BPE(), WORD_PATTERN)
+    # The trainer's time grows with the square of a word's length, so it sees a run such as DNA in short parts.
+    backend = byte_level(models.BPE(), WORD_PATTERN.replace("+", "{1,128}").replace("*", "{0,128}"))
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size - len(RESERVED),
         min_frequency=2,
@@ -63,6 +64,7 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
         show_progress=sys.stdout.isatty() and sys.stderr.isatty(),
     )
     backend.train_from_iterator(texts, trainer)
+    backend = byte_level(backend.model, WORD_PATTERN)
     backend.add_special_tokens(RESERVED)
     return _ours(backend, "bpe", WORD_PATTERN)
 
