@@ -85,7 +85,7 @@ def test_text_without_spaces_is_cut_at_punctuation(kind, path):
     assert encode_in_pieces(path, text, tokenizer, 9, 18)[:-1] == tokenizer.backend.encode(text).ids
 
 
-@pytest.mark.parametrize("run", ["the" * 40, "café" * 40, "a" + " " * 99, "a" + "\n" * 99, "😀" * 40])
+@pytest.mark.parametrize("run", ["a/b" * 40, "café" * 40, "a" + " " * 99, "a" + "\n" * 99, "😀" * 40])
 def test_a_forced_cut_in_an_unbroken_run_changes_no_text(tokenizer, path, run):
     ids = encode_in_pieces(path, run, tokenizer, 4, 7)
     assert tokenizer.decode(ids[len(tokenizer.prefix) : -1]) == run
