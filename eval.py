@@ -35,7 +35,7 @@ class Settings(parallel.DeviceSettings):
     cache_dir: str | None = None  # where raw text is prepared; None: $FLATLM_CACHE, else ~/.cache/flatlm
     check_hf: bool = False  # check that transformers computes the same ids and logits from the folder
 
-    LIMITS: ClassVar = {"seq_len": (1, math.inf), "micro_batch_size": (1, math.inf)}
+    LIMITS: ClassVar[dict] = {"seq_len": (1, math.inf), "micro_batch_size": (1, math.inf)}
 
 
 def score_text(cfg: Settings, world: World, model: Transformer, tokenizer: Tokenizer) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Sample text from a model.
 
-    python generate.py --init_from=out/small --prompt="def main(" --num_samples=3
+python generate.py --init_from=out/small --prompt="def main(" --num_samples=3
 """
 
 from dataclasses import dataclass

@@ -277,7 +277,7 @@ class Transformer(nn.Module):
             if name.endswith(("o_proj.weight", "down_proj.weight", "lm_head.weight", ".bias")):
                 nn.init.zeros_(parameter)
         if config.tie_embeddings:
-            self.lm_head.weight = nn.init.normal_(self.model.embed_tokens.weight, std=0.02)  # type: ignore[assignment]
+            self.lm_head.weight = nn.init.normal_(self.model.embed_tokens.weight, std=0.02)
 
     def forward(
         self, inputs: Tensor, targets: Tensor | None = None, cache: KVCache | None = None

@@ -34,7 +34,8 @@ class Settings(RunSettings, Architecture, SourceSettings):
     aux_loss_coef: float = 0.01  # weight of the experts' load-balancing loss
     val_tokens: int = 1_000_000  # most tokens that one validation scores of each source; 0: all
 
-    LIMITS: ClassVar = {"dropout": (0, 0.99)} | dict.fromkeys(["dim", "n_layer", "n_head", "seq_len"], (1, math.inf))
+    LIMITS: ClassVar[dict] = {"dropout": (0, 0.99)}
+    LIMITS.update(dict.fromkeys(["dim", "n_layer", "n_head", "seq_len"], (1, math.inf)))
 
 
 def train(cfg: Settings, world: World, model: Transformer, corpus: Mixture) -> None:

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -95,11 +95,15 @@ def recover(parent: Path) -> None:
 def _draft(path: Path) -> Iterator[Path]:
     draft = _beside(path, "new")
     remove(draft)
+    made = [parent for parent in draft.parents if not parent.exists()]
     draft.mkdir(parents=True)
     try:
         yield draft
     finally:
         remove(draft)
+        for parent in made:  # after a failure they are empty
+            with suppress(OSError):
+                parent.rmdir()
 
 
 @contextmanager

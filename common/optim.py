@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,11 +19,20 @@ from model import Transformer
 Group = dict[str, Any]  # params, rule, lr, ratio, betas, weight_decay
 State = dict[str, Tensor]  # what an optimizer remembers about one parameter
 
-DEFAULTS: dict[str, tuple[float, list[float], float]] = {  # lr at width 512, betas, weight_decay
-    "adamw": (2e-3, [0.9, 0.95], 0.1),
-    "muon": (0.02, [0.9, 0.95], 0.01),
-    "lion": (4e-4, [0.9, 0.99], 0.5),
-    "adafactor": (4e-3, [0.0, 0.999], 0.05),
+
+class Defaults(NamedTuple):
+    lr: float  # at width 512
+    width_exponent: float  # the rate is multiplied by (512 / dim) to this power
+    betas: list[float]
+    weight_decay: float
+    embedding_lr_ratio: float
+
+
+DEFAULTS = {
+    "muon": Defaults(0.02, 0.5, [0.9, 0.95], 0.01, 3.0),
+    "adamw": Defaults(1.5e-3, 1.0, [0.9, 0.95], 0.1, 10.0),
+    "lion": Defaults(4e-4, 1.0, [0.9, 0.99], 0.3, 10.0),
+    "adafactor": Defaults(1.5e-3, 1.0, [0.0, 0.999], 0.1, 10.0),
 }
 
 
@@ -32,12 +41,12 @@ class OptimizerSettings(BaseSettings):
     optimizer: Literal["adamw", "muon", "lion", "adafactor"] = "muon"  # muon leaves all but block matrices to AdamW
     lr: float | None = None  # peak rate; None: the optimizer's default, higher for narrow models
     betas: list[float] | None = None  # decay of the momentum and of the second statistic; None: by optimizer
-    weight_decay: float | None = None  # on matrices only; None: adamw 0.1, muon 0.01, lion 0.5, adafactor 0.05
+    weight_decay: float | None = None  # on matrices only; None: by optimizer
     adamw_lr_ratio: float = 0.25  # muon: the rate of the head, norms, biases and routers, as a share of lr
-    embedding_lr_ratio: float = 3.0  # the rate of an untied embedding, as a multiple of lr
+    embedding_lr_ratio: float | None = None  # the rate of an untied embedding, as a multiple of lr; None: by optimizer
     grad_clip: float = 1.0  # largest gradient norm; 0: no clipping
 
-    LIMITS: ClassVar = {"betas": (0, 0.999999)}
+    LIMITS: ClassVar[dict] = {"betas": (0, 0.999999)}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -151,17 +160,17 @@ class Optimizer:
 
 
 def make_optimizer(model: Transformer, cfg: OptimizerSettings) -> Optimizer:
-    lr, betas, weight_decay = DEFAULTS[cfg.optimizer]
-    lr = lr * math.sqrt(512 / max(64, model.config.dim)) if cfg.lr is None else cfg.lr
-    betas = cfg.betas or betas
-    weight_decay = weight_decay if cfg.weight_decay is None else cfg.weight_decay
+    default = DEFAULTS[cfg.optimizer]
+    default = default._replace(lr=default.lr * (512 / max(64, model.config.dim)) ** default.width_exponent)
+    given = {name: value for name in Defaults._fields if (value := getattr(cfg, name, None)) is not None}
+    lr, _, betas, weight_decay, embedding_ratio = default._replace(**given)
     params = dict(model.named_parameters())
     groups = defaultdict(list)
     for name, param in params.items():
         in_block = ".layers." in name and param.ndim == 2 and not name.endswith(".gate.weight")
         rule, ratio = ("adamw", cfg.adamw_lr_ratio) if cfg.optimizer == "muon" and not in_block else (cfg.optimizer, 1)
         if "embed_tokens" in name and "lm_head.weight" in params:
-            ratio = cfg.embedding_lr_ratio  # its entries start at size 1, and each is used seldom
+            ratio = embedding_ratio  # its entries start at size 1, and each is used seldom
         # Dividing by the ratio makes all matrices shrink by the same lr * weight_decay a step.
         decay = weight_decay / ratio if param.ndim >= 2 and ratio else 0.0
         if param.requires_grad:

@@ -27,7 +27,7 @@ class DeviceSettings(BaseSettings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of the matmuls; auto: by hardware support
     threads: int | None = None  # CPU threads of each process; None: the cores, shared out
 
-    LIMITS: ClassVar = {"threads": (1, 4096)}
+    LIMITS: ClassVar[dict] = {"threads": (1, 4096)}
 
 
 @dataclass
@@ -92,12 +92,10 @@ def start(cfg: DeviceSettings) -> Iterator[World]:
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     devices = torch.cuda.device_count() if device == torch.device("cuda") else 1
     if device.type != "cpu" and local_size > devices:
-        # Two processes on one GPU are slower than one, and the batch is the same either way.
         notice(f"{local_size} processes but {devices} GPU: the spare processes exit, and the result is the same")
-        if local_rank >= devices:
+        if not (kept := place(rank, size, local_size, devices)):
             raise SystemExit(0)
-        rank, size = rank // local_size * devices + local_rank, size // local_size * devices
-        local_size = devices
+        (rank, size), local_size = kept, devices
     if device.type == "cuda":
         device = torch.device("cuda", local_rank if device.index is None else device.index)
         torch.cuda.set_device(device)
@@ -111,6 +109,13 @@ def start(cfg: DeviceSettings) -> Iterator[World]:
     if size > 1:
         world.barrier()
         dist.destroy_process_group()
+
+
+def place(rank: int, size: int, local_size: int, devices: int) -> tuple[int, int] | None:
+    """The rank and world size among the processes that get a GPU. Two on one GPU are slower than one."""
+    node, local_rank = divmod(rank, local_size)
+    kept = min(devices, local_size)
+    return (node * kept + local_rank, size // local_size * kept) if local_rank < kept else None
 
 
 def choose_device(name: str) -> torch.device:

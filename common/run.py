@@ -43,7 +43,7 @@ class RunSettings(SamplingSettings, DeviceSettings, ScheduleSettings, OptimizerS
     tensorboard: bool = False  # also log to out_dir/tensorboard
     sample_prompts: list[str] = field(default_factory=list)  # completed at every validation
 
-    LIMITS: ClassVar = {"batch_size": (1, math.inf), "micro_batch_size": (1, math.inf), "seed": (0, 2**63 - 1)}
+    LIMITS: ClassVar[dict] = {"batch_size": (1, math.inf), "micro_batch_size": (1, math.inf), "seed": (0, 2**63 - 1)}
 
 
 # What may differ when a run continues. The data is compared by content, not by name.
@@ -191,7 +191,7 @@ class Run:
         stop = self._signal or orphaned * signal.SIGTERM
         clock = time.perf_counter() - self._started if self.world.is_main else 0.0
         sums = [float(value) / self.world.size for value in self._sums.values()]
-        stop, self.seconds, tokens, *sums = self.world.sum([stop, clock, self._new_tokens, *sums])
+        stopping, self.seconds, tokens, *sums = self.world.sum([stop, clock, self._new_tokens, *sums])
         self.tokens += int(tokens)
         row = {"step": self.step, **dict(zip(self._sums, sums, strict=True)), **self._figures}
         self._sums, self._figures, self._new_tokens = {}, {}, 0
@@ -205,9 +205,9 @@ class Run:
                 files.write_json(draft / "score.json", {"step": self.step, "val_loss": row["val_loss"]})
             self._best = row["val_loss"]
         # While steps fail, the weights are suspect, and must not push out the last good checkpoint.
-        if self.step == self.total_steps or ((stop or self.due(self.cfg.save_every)) and not self._bad_steps):
+        if self.step == self.total_steps or ((stopping or self.due(self.cfg.save_every)) and not self._bad_steps):
             self._save()
-        if stop and self.step < self.total_steps:
+        if stopping and self.step < self.total_steps:
             notice(f"stopped after step {self.step}. The same command goes on from step {self._saved_step}")
             raise SystemExit(128 + (self._signal or signal.SIGTERM))
 
@@ -223,7 +223,9 @@ class Run:
             self._bad_steps = 0
         else:
             self._bad_steps += 1
-            notice(f"warning: step {self.step} is skipped: loss {row['loss']:.4g}, gradient norm {row['grad_norm']:.4g}")
+            notice(
+                f"warning: step {self.step} is skipped: loss {row['loss']:.4g}, gradient norm {row['grad_norm']:.4g}"
+            )
         if self._bad_steps >= MAX_BAD_STEPS or not math.isfinite(row.get("val_loss", 0)):
             kept = f"{self.folder.checkpoint(self._saved_step)} is intact" if self._saved_step else "nothing is saved"
             raise UserError(f"the loss or gradient is no longer finite at step {self.step}, and {kept}. Lower lr")

@@ -21,7 +21,7 @@ class SamplingSettings(BaseSettings):
     top_p: float = 1.0  # sample among the likeliest tokens that together have this probability
     repetition_penalty: float = 1.0  # above 1, tokens that already stand in the text get less likely
 
-    LIMITS: ClassVar = {"top_p": (0, 1), "repetition_penalty": (0.01, 100)}
+    LIMITS: ClassVar[dict] = {"top_p": (0, 1), "repetition_penalty": (0.01, 100)}
 
 
 def pick(logits: Tensor, seen: Tensor, cfg: SamplingSettings, generator: torch.Generator) -> Tensor:

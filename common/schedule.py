@@ -21,7 +21,7 @@ class ScheduleSettings(BaseSettings):
     restart_multiplier: float = 1.0  # cosine: each period is this many times the one before
 
     ONE_OF: ClassVar = ("max_steps", "epochs", "max_minutes")
-    LIMITS: ClassVar = {
+    LIMITS: ClassVar[dict] = {
         "min_lr_ratio": (0, 1),
         "decay_fraction": (0, 1),
         "restart_period": (1, math.inf),

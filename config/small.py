@@ -7,17 +7,18 @@ out_dir = "out/small"
 vocab_size = 2048
 
 dim = 96
-n_layer = 3
+n_layer = 2
 n_head = 3
+hidden_dim = 192
 seq_len = 128
 
 batch_size = 16
-max_steps = 1500
+max_steps = 1200
 schedule = "wsd"
 warmup_steps = 5
 
 log_every = 50
-eval_every = 500
-save_every = 500
+eval_every = 400
+save_every = 400
 sample_prompts = ["def "]
 max_new_tokens = 100

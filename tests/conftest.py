@@ -3,7 +3,10 @@ import random
 
 import pytest
 import torch
+from helpers import TINY_RUN, call
 from hypothesis import settings
+
+from common import vocabulary
 
 # Seeded and quick: the same examples on every run.
 settings.register_profile("flatlm", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -22,7 +25,24 @@ def isolated(tmp_path_factory):
 def text_file(tmp_path_factory):
     """About 30 KB of sentences from a small grammar, which a tiny model learns in a few steps."""
     rng = random.Random(0)
-    parts = [["the cat", "a dog", "my café owner", "小明"], ["sees", "likes", "follows"], ["a bird.", "the sea!", "us."]]
+    parts = [
+        ["the cat", "a dog", "my café owner", "小明"],
+        ["sees", "likes", "follows"],
+        ["a bird.", "the sea!", "us."],
+    ]
     path = tmp_path_factory.mktemp("text") / "story.txt"
     path.write_text("\n".join(" ".join(map(rng.choice, parts)) for _ in range(1300)), encoding="utf-8")
     return path
+
+
+@pytest.fixture(scope="session")
+def bpe(text_file):
+    return vocabulary.train_bpe([text_file.read_text(encoding="utf-8")], 300)
+
+
+@pytest.fixture(scope="session")
+def base_run(tmp_path_factory, text_file):
+    """A finished run that has learnt the grammar. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("base") / "run"
+    call("pretrain", **TINY_RUN | {"max_steps": 80, "eval_every": 40, "save_every": 0}, data=text_file, out_dir=folder)
+    return folder

@@ -7,9 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from common import hub, settings
 from common.console import UserError
+from model import ModelConfig, Transformer
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -25,7 +27,13 @@ def call(script, *configs, **values):
 
 
 def command(script, *configs, processes=1, **values):
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local_addr=127.0.0.1", f"--nproc_per_node={processes}"]
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local_addr=127.0.0.1",
+        f"--nproc_per_node={processes}",
+    ]
     script = str(ROOT / f"{script}.py")
     return [sys.executable, *launcher * (processes > 1), script, *map(str, configs), *flags(**values)]
 
@@ -56,3 +64,23 @@ def from_hub(name, weights=False):
         return hub.locate(name, weights)
     except UserError as error:
         pytest.skip(str(error))
+
+
+# A model and a run that take a fraction of a second.
+TINY = {"dim": 32, "n_layer": 2, "n_head": 4, "n_kv_head": 2, "hidden_dim": 48}
+TINY_RUN = TINY | {"seq_len": 32, "vocab_size": 300, "batch_size": 6, "max_steps": 12, "warmup_steps": 2}
+TINY_RUN |= {"log_every": 1, "eval_every": 4, "save_every": 4, "val_fraction": 0.05}
+TINY_RUN |= {"device": "cpu", "dtype": "float32"}
+
+
+def random_model(seed=0, **changes):
+    """A tiny model in which every weight matters: a new one has zeros that would hide faults."""
+    torch.manual_seed(seed)
+    model = Transformer(ModelConfig(**TINY | {"vocab_size": 300, "seq_len": 32} | changes))
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, mean=float(parameter.ndim == 1), std=0.2)
+    return model.eval()
+
+
+def weights_bytes(folder):
+    return (folder / "model.safetensors").read_bytes()

@@ -1,0 +1,53 @@
+"""The installed command.
+
+    flatlm SCRIPT [config files...] [--name=value ...]    run a script from anywhere
+    flatlm init DIR                                       copy the scripts and recipes out, for editing
+
+On several processes: torchrun --nproc_per_node 2 -m flatlm pretrain config/small.py
+"""
+
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+
+
+def scripts() -> list[str]:
+    return sorted(path.stem for path in ROOT.glob("[!_]*.py") if b"launch(main, " in path.read_bytes())
+
+
+def init(target: Path) -> None:
+    sources = [*ROOT.glob("[!_]*.py"), *ROOT.glob("common/*.py"), *ROOT.glob("config/*.py")]
+    copies = {source: target / source.relative_to(ROOT) for source in sources}
+    if taken := [copy for copy in copies.values() if copy.exists()]:
+        raise FileExistsError(f"{taken[0]} exists already. Choose another folder")
+    for source, copy in copies.items():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, copy)
+    print(f"copied the scripts to {target}. There, try: python pretrain.py config/small.py")
+
+
+def main() -> None:
+    name, *arguments = sys.argv[1:] or ["--help"]
+    name = name.removesuffix(".py").replace("-", "_")
+    if name in ("__help", "_h"):
+        print(f"{__doc__}\nScripts, each with its own --help: {', '.join(scripts())}")
+    elif name == "init":
+        if len(arguments) != 1 or arguments[0].startswith("-"):
+            sys.exit("usage: flatlm init DIR")
+        try:
+            init(Path(arguments[0]).expanduser())
+        except OSError as error:
+            sys.exit(f"error: {error}")
+    elif name in scripts():
+        sys.path.insert(0, str(ROOT))  # the scripts import `model` and `common` as they do in a checkout
+        sys.argv = [name, *arguments]
+        runpy.run_path(str(ROOT / f"{name}.py"), run_name="__main__")
+    else:
+        sys.exit(f"error: no script '{name}'. Choose one of: {', '.join(scripts())}, init")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""Race nanoGPT to a validation loss of 1.88 on Shakespeare's characters, whole process against whole process.
+
+    python bench/shakespeare.py PATH/TO/nanoGPT shakespeare.txt
+
+Each side starts from the raw text, with a cold cache, and both models are scored by the function below.
+"""
+
+import argparse
+import json
+import runpy
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from paired import machine, matmul_peak, spread, timed
+
+from common import hf
+
+CONTEXT = 64
+PUBLISHED = (  # the CPU recipe in nanoGPT's README
+    "--device=cpu --compile=False --eval_iters=20 --log_interval=1 --block_size=64 --batch_size=12 "
+    "--n_layer=4 --n_head=4 --n_embd=128 --max_iters=2000 --lr_decay_iters=2000 --dropout=0.0"
+)
+RETUNED = (  # the same code, with its size, rate and length chosen on a slice of the training text
+    PUBLISHED + " --n_layer=2 --n_embd=64 --batch_size=16 --learning_rate=0.01 --min_lr=0.0005 --warmup_iters=100"
+    " --max_iters=1000 --lr_decay_iters=1000 --eval_interval=1000 --log_interval=100"
+)
+
+
+@torch.no_grad()
+def validation_loss(logits_of: Callable[[torch.Tensor], torch.Tensor], ids: list[int]) -> float:
+    """The mean loss over every character but the first, in windows of 64."""
+    windows = torch.tensor(ids).unfold(0, CONTEXT + 1, CONTEXT)
+    tail = torch.tensor(ids[len(windows) * CONTEXT :])[None]
+    losses = [F.cross_entropy(logits_of(w[:, :-1]).mT, w[:, 1:], reduction="sum") for w in (*windows.split(64), tail)]
+    return float(sum(losses)) / (len(ids) - 1)
+
+
+def run_nanogpt(checkout: Path, text: Path, held_out: str, recipe: str) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(shutil.copytree(checkout, Path(scratch, "peer"), ignore=shutil.ignore_patterns(".git", "out*")))
+        shutil.copyfile(text, copy / "data/shakespeare_char/input.txt")
+        seconds = timed("data/shakespeare_char/prepare.py", cwd=copy)[0]
+        seconds += timed("train.py", "config/train_shakespeare_char.py", *recipe.split(), cwd=copy)[0]
+        saved, code = torch.load(copy / "out-shakespeare-char/ckpt.pt"), runpy.run_path(str(copy / "model.py"))
+    model = code["GPT"](code["GPTConfig"](**saved["model_args"])).eval()
+    model.load_state_dict(saved["model"])
+    alphabet = sorted(set(text.read_text(encoding="utf-8")))
+    # Without targets its forward pass keeps only the last position.
+    return seconds, validation_loss(lambda x: model(x, x.contiguous())[0], [alphabet.index(c) for c in held_out])
+
+
+def run_ours(text: Path, held_out: str, seed: int) -> tuple[float, float, float]:
+    """Seconds, loss, and the FLOP/s of the training steps."""
+    with tempfile.TemporaryDirectory() as scratch:
+        out = Path(scratch, "run")
+        flags = [f"--data={text}", f"--out_dir={out}", f"--seed={seed}", "--device=cpu"]
+        seconds = timed("pretrain.py", "config/shakespeare_char.py", *flags, FLATLM_CACHE=f"{scratch}/cache")[0]
+        model, tokenizer = hf.load(str(out), torch.device("cpu"))
+        row = json.loads((out / "metrics.jsonl").read_text().splitlines()[-2])  # the last one includes validation
+    matrices = sum(p.numel() for name, p in model.named_parameters() if p.ndim == 2 and "embed" not in name)
+    flops_per_token = 6 * matrices + 12 * model.config.n_layer * model.config.dim * CONTEXT
+    loss = validation_loss(model.eval(), tokenizer.encode(held_out))
+    return seconds, loss, flops_per_token * row["tokens"] / row["seconds"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("nanogpt", type=Path)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    content = args.text.read_text(encoding="utf-8")
+    held_out = content[int(0.9 * len(content)) :]
+    commit = subprocess.run(["git", "rev-parse", "--short", "HEAD"], cwd=args.nanogpt, capture_output=True, text=True)
+    print(f"{machine()}, float32, nanoGPT {commit.stdout.strip()}")
+
+    ratios: dict[str, list[float]] = {"published": [], "retuned": []}
+    shares = []
+    for seed in range(args.rounds):
+        ours, loss, flops = run_ours(args.text.resolve(), held_out, seed)
+        shares.append(100 * flops / matmul_peak())
+        print(f"flatlm, seed {seed}: {ours:.1f} s, loss {loss:.4f}", flush=True)
+        for name, recipe in (("published", PUBLISHED), ("retuned", RETUNED)):
+            seconds, loss = run_nanogpt(args.nanogpt, args.text, held_out, recipe)
+            ratios[name].append(seconds / ours)
+            print(f"nanoGPT, {name}: {seconds:.1f} s, loss {loss:.4f}", flush=True)
+    for name, values in ratios.items():
+        print(f"times as fast as nanoGPT's {name} recipe: {spread(values)}")
+    print(f"percent of the matmul peak in flatlm's steps: {spread(shares, 0)}")
+
+
+if __name__ == "__main__":
+    main()

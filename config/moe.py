@@ -1,0 +1,26 @@
+# config/small.py with experts: each token visits 2 of 8 routed ones. Add --n_shared_experts=1 for one
+# that all tokens visit; no stock architecture has that, so only flatlm then opens the model.
+from common.stdlib import source_files
+
+data = source_files()
+out_dir = "out/moe"
+vocab_size = 2048
+
+dim = 96
+n_layer = 2
+n_head = 3
+seq_len = 128
+n_experts = 8
+experts_per_token = 2
+hidden_dim = 96  # of one expert
+
+batch_size = 16
+max_steps = 1200
+schedule = "wsd"
+warmup_steps = 5
+
+log_every = 50
+eval_every = 400
+save_every = 400
+sample_prompts = ["def "]
+max_new_tokens = 100

@@ -1,0 +1,28 @@
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+from helpers import ROOT, metrics
+
+
+def test_the_wheel_works_outside_the_checkout(tmp_path, text_file):
+    skipped = shutil.ignore_patterns(".*", "out", "data", "build", "*.egg-info", "__pycache__")
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=skipped)
+    build = f"import setuptools.build_meta as backend; backend.build_wheel({str(tmp_path)!r})"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name.split("/")[0] for name in wheel.namelist() if ".dist-info" not in name} == {"flatlm"}
+        wheel.extractall(tmp_path / "site")
+
+    work = tmp_path / "mes données"
+    work.mkdir()
+    options = {"cwd": work, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}, "check": True}
+    flatlm = [sys.executable, "-m", "flatlm"]
+    subprocess.run([*flatlm, "pretrain", "config/small.py", f"--data={text_file}", "--max_steps=2"], **options)
+    assert metrics(work / "out/small", "step") == [2]
+    subprocess.run([*flatlm, "init", "mine"], **options)
+    sample = [sys.executable, "mine/generate.py", "--prompt=the", "--max_new_tokens=3"]
+    assert subprocess.run(sample, capture_output=True, **options).stdout.startswith(b"the")
+    assert subprocess.run([*flatlm, "init", "mine"], **options | {"check": False}).returncode != 0
