@@ -26,8 +26,8 @@ PUBLISHED = (  # the CPU recipe in nanoGPT's README
     "--n_layer=4 --n_head=4 --n_embd=128 --max_iters=2000 --lr_decay_iters=2000 --dropout=0.0"
 )
 RETUNED = (  # the same code, with its size, rate and length chosen on a slice of the training text
-    PUBLISHED + " --n_layer=2 --n_embd=64 --batch_size=16 --learning_rate=0.01 --min_lr=0.0005 --warmup_iters=100"
-    " --max_iters=1000 --lr_decay_iters=1000 --eval_interval=1000 --log_interval=100"
+    PUBLISHED + " --n_layer=2 --n_embd=64 --batch_size=16 --learning_rate=0.02 --min_lr=0.0005 --warmup_iters=200"
+    " --max_iters=1100 --lr_decay_iters=1100 --eval_interval=1100 --log_interval=100"
 )
 
 
