@@ -1,72 +1,195 @@
-"""Score a model on any text: loss and bits per byte. The last line of the output is one JSON object.
+"""Score a model on text, conversations or a benchmark. The last line of the output is one JSON object.
 
     python eval.py --init_from=out/books --data=other.txt
+    python eval.py --init_from=out/chat --data=arc-easy.jsonl --limit=300
     python eval.py --init_from=out/small --check_hf
 
 Raw text and .bin files are scored whole. Of a prepared folder, the validation part is scored.
 """
 
+import itertools
 import json
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from common import hf, parallel
-from common.console import UserError, progress, say
+from common import chat, hf, hf_config, parallel, records, tasks
+from common.console import UserError, notice, progress, say
+from common.conversations import FieldSettings
+from common.examples import Examples, ExampleSettings, name_of, rows_of
 from common.parallel import World
+from common.sampling import SamplingSettings, complete, encode_prompt
 from common.scoring import score
 from common.settings import launch
-from common.sources import SourceSettings, open_sources
+from common.sources import SourceSettings, open_sources, sort_names
 from common.tokenizer import Tokenizer
-from dataset import Windows
-from model import Transformer
+from dataset import Windows, pack
+from model import IGNORE, Transformer
+
+BATCH_TOKENS = 2048
 
 
 @dataclass(kw_only=True)
-class Settings(parallel.DeviceSettings):
+class Settings(parallel.DeviceSettings, SamplingSettings, FieldSettings):
     init_from: str = "out/small"  # a model folder, run folder or hub id
     data: str | list[str] | None = None  # a file, folder or glob, or a list of them
+    task: Literal["auto", "text", "chat", "choice", "last_word", "exact"] = "auto"  # auto: by the first row's fields
+    limit: int | None = None  # score only the first rows of a chat or benchmark file
     text_field: str = "text"  # the field or column that holds the text in JSON, CSV and Parquet
-    seq_len: int | None = None  # tokens in a window; None: the model's context, up to 2,048
-    micro_batch_size: int | None = None  # windows computed at once; None: about 4,096 tokens
+    seq_len: int | None = None  # tokens in a window or conversation; None: the model's context, up to 2,048
+    micro_batch_size: int | None = None  # windows scored, or answers written, at once; None: 2,048 tokens, or 16
+    skip_bad_rows: bool = False  # count malformed conversations and go on
+    temperature: float = 0.0
+    max_new_tokens: int = 256
     cache_dir: str | None = None  # where raw text is prepared; None: $FLATLM_CACHE, else ~/.cache/flatlm
     check_hf: bool = False  # check that transformers computes the same ids and logits from the folder
 
-    LIMITS: ClassVar[dict] = {"seq_len": (1, math.inf), "micro_batch_size": (1, math.inf)}
+    LIMITS: ClassVar[dict] = {"seq_len": (2, math.inf), "micro_batch_size": (1, math.inf), "limit": (1, math.inf)}
 
 
-def score_text(cfg: Settings, world: World, model: Transformer, tokenizer: Tokenizer) -> dict[str, Any]:
-    text = SourceSettings(data=cfg.data, text_field=cfg.text_field, cache_dir=cfg.cache_dir, val_fraction=0)
-    with world.one_first():
-        (source,), _ = open_sources(text, tokenizer)
-    spans = source.val + [span for span in source.train if span.path.parent not in {v.path.parent for v in source.val}]
-    seq_len = cfg.seq_len or min(model.config.seq_len, 2048)
-    windows = Windows(spans, seq_len, tokenizer, tails=True)
-    if not windows:
-        raise UserError(f"{source.name} is too short to score: it has {windows.tokens} token")
-    rows = cfg.micro_batch_size or max(1, 4096 // seq_len)
-    batches = progress("scoring", math.ceil(len(windows) / rows / world.size), iterable=windows.spread(world, rows))
-    return score(model, batches, tokenizer, world) | {"seq_len": seq_len}
+@dataclass
+class Evaluation:
+    """One method for each task."""
+
+    cfg: Settings
+    world: World
+    model: Transformer
+    tokenizer: Tokenizer
+    seq_len: int
+
+    def text(self) -> dict[str, Any]:
+        cfg = self.cfg
+        if cfg.limit:
+            raise UserError("limit counts the rows of a chat or benchmark file. Text is scored whole")
+        settings = SourceSettings(data=cfg.data, text_field=cfg.text_field, cache_dir=cfg.cache_dir, val_fraction=0)
+        with self.world.one_first():
+            (source,), _ = open_sources(settings, self.tokenizer)
+        validated = {span.path.parent for span in source.val}
+        spans = source.val + [span for span in source.train if span.path.parent not in validated]
+        windows = Windows(spans, self.seq_len, self.tokenizer, tails=True)
+        if not windows:
+            raise UserError(f"{source.name} is too short to score: it has {windows.tokens} token")
+        rows = cfg.micro_batch_size or max(1, BATCH_TOKENS // self.seq_len)
+        count = math.ceil(len(windows) / rows / self.world.size)
+        batches = progress("scoring", count, iterable=windows.spread(self.world, rows))
+        return score(self.model, batches, self.tokenizer, self.world) | {"seq_len": self.seq_len}
+
+    def chat(self) -> dict[str, Any]:
+        """The loss on replies. Its standard error takes conversations, not tokens, as the independent draws."""
+        talk = chat.for_training(self.tokenizer)
+        if talk.tokenizer.size > self.model.config.vocab_size:
+            raise UserError(f"{self.cfg.init_from} has no chat tokens. Run sft.py on it first")
+        fields = {name: getattr(self.cfg, name) for name in FieldSettings().values()}
+        settings = ExampleSettings(**fields, seq_len=self.seq_len, skip_bad_rows=self.cfg.skip_bad_rows)
+        examples = Examples(self._rows(), name_of(self.cfg.data), talk, settings)
+        notice(examples.report())
+        scored = self._likelihoods([examples[index] for index in range(len(examples))])
+        nats, counts = np.array([(nll, count) for nll, count, _ in scored]).T
+        loss = nats.sum() / counts.sum()
+        error = tasks.mean_and_error("loss", ((nats - loss * counts) / counts.mean()).tolist())
+        return error | {"loss": loss, "rows": len(examples), "tokens": int(counts.sum())}
+
+    def choice(self) -> dict[str, Any]:
+        """The likeliest option is the answer; for accuracy_norm, the likeliest per character."""
+        questions = list(map(tasks.choice, self._rows()))
+        scored = iter(self._score_options(questions))
+        right, right_norm = [], []
+        for question in questions:
+            nll = np.array([next(scored)[0] for _ in question.options])
+            right.append(float(nll.argmin() == question.gold))
+            right_norm.append(float((nll / list(map(len, question.options))).argmin() == question.gold))
+        results = tasks.mean_and_error("accuracy", right) | tasks.mean_and_error("accuracy_norm", right_norm)
+        return results | {"rows": len(questions)}
+
+    def last_word(self) -> dict[str, Any]:
+        """Right if greedy decoding would write the word."""
+        scored = self._score_options(list(map(tasks.last_word, self._rows())))
+        results = tasks.mean_and_error("accuracy", [float(greedy) for _, _, greedy in scored])
+        results |= tasks.mean_and_error("word_loss", [nll for nll, _, _ in scored])
+        return results | {"perplexity": math.exp(min(700, results["word_loss"] or 0)), "rows": len(scored)}
+
+    def exact(self) -> dict[str, Any]:
+        questions, talk = list(map(tasks.exact, self._rows())), chat.of_model(self.tokenizer)
+        generator, size = torch.Generator(self.world.device).manual_seed(0), self.cfg.micro_batch_size or 16
+        mine, right = sorted(questions, key=lambda q: len(q.prompt))[self.world.rank :: self.world.size], []
+        for start in progress("answering", None, iterable=range(0, len(mine), size)):
+            batch = mine[start : start + size]
+            texts = [question.prompt if talk else f"Question: {question.prompt}\nAnswer:" for question in batch]
+            prompts = [encode_prompt(self.tokenizer, text, talk) for text in texts]
+            answers = complete(self.model, self.tokenizer, prompts, self.cfg, generator)
+            right += [float(tasks.is_right(a.text, q.options[0])) for a, q in zip(answers, batch, strict=True)]
+        return tasks.mean_and_error("accuracy", self.world.interleave(right)) | {"rows": len(questions)}
+
+    def _rows(self) -> Iterator[records.Row]:
+        rows = itertools.islice(rows_of(self.cfg.data), self.cfg.limit)
+        if (first := next(rows, None)) is None:
+            raise UserError(f"{name_of(self.cfg.data)} has no rows")
+        return itertools.chain([first], rows)
+
+    def _score_options(self, questions: list[tasks.Question]) -> list[tuple[float, int, bool]]:
+        rows = []
+        for question in questions:
+            for option in question.options:
+                ids, context = tasks.continuation_ids(self.tokenizer, question.prompt, option)
+                rows.append((np.array(ids), np.arange(len(ids)) >= context))
+        if cut := sum(len(ids) > self.seq_len + 1 for ids, _ in rows):
+            notice(f"warning: {cut} of {len(rows)} texts are longer than seq_len={self.seq_len}, and lose their start")
+        return self._likelihoods([(ids[-self.seq_len - 1 :], scored[-self.seq_len - 1 :]) for ids, scored in rows])
+
+    def _likelihoods(self, rows: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[tuple[float, int, bool]]:
+        """For each sequence: its targets' summed loss, their number, and whether each was the likeliest token."""
+        mine, results = rows[self.world.rank :: self.world.size], []
+        ends = np.cumsum([len(ids) for ids, _ in mine]) // BATCH_TOKENS
+        for _, members in progress("scoring", len(set(ends)), iterable=itertools.groupby(range(len(mine)), ends.item)):
+            group = [mine[index] for index in members]
+            batch = pack(group, self.world)
+            scored = batch.targets != IGNORE
+            hidden = self.model.model(batch.inputs, batch.positions, None)[0][scored]
+            chunks = zip(hidden.split(256), batch.targets[scored].split(256), strict=True)
+            per_token = torch.cat([self._judge(*chunk) for chunk in chunks]).cpu()
+            for tokens in per_token.split([np.count_nonzero(weights[1:]) for _, weights in group]):
+                results.append((tokens[:, 0].sum().item(), len(tokens), bool(tokens[:, 1].all())))
+        return self.world.interleave(results)
+
+    def _judge(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        log_probabilities = self.model.lm_head(hidden).float().log_softmax(dim=-1)  # (N, V)
+        nll = -log_probabilities.gather(1, targets[:, None])[:, 0]
+        return torch.stack([nll, log_probabilities.argmax(dim=-1) == targets], dim=1)
 
 
-@torch.no_grad()
-def compare_with_transformers(folder: Path, model: Transformer, tokenizer: Tokenizer) -> dict[str, Any]:
+def detect_task(cfg: Settings) -> str:
+    if cfg.task != "auto":
+        return cfg.task
+    if cfg.messages_field or cfg.prompt_field or cfg.response_field:
+        return "chat"
+    raw, tokens = sort_names(records.as_list(cfg.data))
+    tables = [path for path in records.find_files(raw)[0] if records.suffix(path) in records.TABLES]
+    rows = records.read_rows(tables[0]) if tables and not tokens else []
+    first = next((row for row in rows if not isinstance(row.value, UserError)), None)
+    return tasks.detect(first, cfg.text_field) if first else "text"
+
+
+def compare_with_transformers(name: str) -> dict[str, Any]:
     """After an edit to model.py, this tells whether other tools can still run the model."""
     try:
         from transformers import AutoModelForCausalLM, AutoTokenizer
     except ImportError as error:
         raise UserError("check_hf needs `pip install transformers`") from error
-    if hf.model_type(model.config) == "flatlm":
+    folder = hf.find(name).folder
+    model, tokenizer = hf.load(str(folder), torch.device("cpu"))
+    if hf_config.model_type(model.config) == "flatlm":
         raise UserError(f"{folder} uses an option that no stock model has, so transformers does not open it")
     ordinary = sorted(set(tokenizer.vocab.values()) - set(tokenizer.special.values()))
     text = tokenizer.decode(ordinary[:: max(1, len(ordinary) // 64)])
     ids = tokenizer.prefix + tokenizer.encode(text)
     inputs = torch.tensor([ids[: model.config.seq_len]])
     theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(inputs).logits
-    difference = (model.cpu()(inputs) - theirs).abs().max().item()
+    difference = (model(inputs) - theirs).abs().max().item()
     same_ids = AutoTokenizer.from_pretrained(folder)(text)["input_ids"] == ids
     matches = same_ids and difference <= 1e-4 * max(1.0, theirs.abs().max().item())
     return {"hf_matches": matches, "hf_same_ids": same_ids, "hf_logit_difference": difference}
@@ -75,15 +198,19 @@ def compare_with_transformers(folder: Path, model: Transformer, tokenizer: Token
 def main(cfg: Settings) -> None:
     if not cfg.data and not cfg.check_hf:
         raise UserError("nothing to do: give --data=FILE, a folder or a glob, or --check_hf")
-    with parallel.start(cfg) as world:
-        folder = hf.find_model(cfg.init_from)
-        model, tokenizer = hf.load(str(folder), world.device)
-        results = score_text(cfg, world, model.eval(), tokenizer) if cfg.data else {}
+    results: dict[str, Any] = {}
+    with parallel.start(cfg) as world, torch.no_grad():
+        if cfg.data:
+            task = detect_task(cfg)
+            model, tokenizer = hf.load(cfg.init_from, world.device, world.dtype)
+            evaluation = Evaluation(cfg, world, model, tokenizer, cfg.seq_len or min(model.config.seq_len, 2048))
+            with world.autocast():
+                results = {"task": task} | getattr(evaluation, task)()
         if cfg.check_hf:
-            results |= compare_with_transformers(folder, model.eval(), tokenizer)
+            results |= compare_with_transformers(cfg.init_from)
         say(json.dumps(results))
     if not results.get("hf_matches", True):
-        raise UserError(f"transformers computes something else from {folder} than this code does")
+        raise UserError(f"transformers computes something else from {cfg.init_from} than this code does")
 
 
 if __name__ == "__main__":

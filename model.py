@@ -61,18 +61,22 @@ class ModelConfig(Architecture):
 
 
 class KVCache:
-    """Keys and values of the tokens so far, in buffers that are allocated once."""
+    """Keys and values of the tokens so far, in buffers that are allocated ahead and double when full."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.length = 0
+        self.padding: Tensor | None = None  # (B, 1): slots that each row leaves empty on the left
         self.buffers: dict[nn.Module, Tensor] = {}
 
     def extend(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         B, H, T, head_dim = k.shape
-        if layer not in self.buffers:
-            self.buffers[layer] = v.new_empty(2, B, H, self.capacity, head_dim)
-        keys, values = self.buffers[layer][:, :, :, : self.length + T]
+        old, end = self.buffers.get(layer), self.length + T
+        if old is None or old.size(3) < end:
+            self.buffers[layer] = v.new_empty(2, B, H, self.capacity if end <= self.capacity else 2 * end, head_dim)
+            if old is not None:
+                self.buffers[layer][:, :, :, : self.length] = old[:, :, :, : self.length]
+        keys, values = self.buffers[layer][:, :, :, :end]
         keys[:, :, -T:], values[:, :, -T:] = k, v
         return keys, values
 
@@ -80,10 +84,27 @@ class KVCache:
 class Layout(NamedTuple):
     """Where the tokens stand and what they may see. It is the same in every layer."""
 
-    cos: Tensor  # (T, 1, head_dim)
+    cos: Tensor  # (B, T, 1, head_dim), or without B
     sin: Tensor
-    mask: Tensor | None  # (T, keys); None: causal
+    mask: Tensor | None  # (B, 1, T, keys); None: causal
+    lengths: list[int] | None  # of sequences that are packed into one row and attend apart
     cache: KVCache | None
+
+
+def make_layout(inputs: Tensor, positions: Tensor | None, cache: KVCache | None, config: ModelConfig) -> Layout:
+    (B, T), start = inputs.shape, cache.length if cache else 0
+    keys = torch.arange(start + T, device=inputs.device)
+    queries, mask, lengths = keys[start:, None], None, None
+    if cache and cache.padding is not None:
+        positions = keys[start:] - cache.padding
+    if positions is None:
+        positions, mask = keys[start:], keys <= queries if start and T > 1 else None
+    elif B == 1 and not cache and inputs.is_cpu and not torch.compiler.is_compiling():
+        # A mask would spend most of attention's work on pairs from different sequences.
+        lengths = (positions[0] == 0).cumsum(0).unique_consecutive(return_counts=True)[1].tolist()
+    else:  # a token at position p sees itself and the p tokens before it
+        mask = (keys <= queries) & (keys >= queries - positions.clamp(min=0)[:, None, :, None])
+    return Layout(*rope_angles(positions, config), mask, lengths, cache)
 
 
 def rope_angles(positions: Tensor, config: ModelConfig) -> tuple[Tensor, Tensor]:
@@ -151,11 +172,16 @@ class Attention(nn.Module):
         v = self.v_proj(x).view(heads).transpose(1, 2)
         if layout.cache is not None:
             k, v = layout.cache.extend(self, k, v)
-        y = attend(q, k, v, layout.mask)
-        return self.o_proj(y.transpose(1, 2).reshape(B, T, -1))
+        if layout.lengths is None:
+            y = attend(q, k, v, layout.mask)
+        else:
+            sequences = zip(*(t.split(layout.lengths, dim=2) for t in (q, k, v)), strict=True)
+            y = torch.cat([attend(*sequence) for sequence in sequences], dim=1)
+        return self.o_proj(y.reshape(B, T, -1))
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Attention from (B, H, T, head_dim) to (B, T, H, head_dim)."""
     if q.is_cuda and (mask is not None or q.dtype != torch.bfloat16):
         # Where flash attention may not apply, the memory-efficient kernel does, but not on grouped heads.
         k, v = (t.repeat_interleave(q.size(1) // t.size(1), dim=1) for t in (k, v))
@@ -163,7 +189,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     if q.is_cpu and q.requires_grad and torch.is_autocast_enabled("cpu"):
         with torch.autocast("cpu", enabled=False):  # a CPU's half-precision backward is several times slower
             return attend(q.float(), k.float(), v.float(), mask)
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=q.size(1) != k.size(1))
+    y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=q.size(1) != k.size(1))
+    return y.transpose(1, 2)
 
 
 class MLP(nn.Module):
@@ -210,16 +237,23 @@ class MoE(nn.Module):
         return y, torch.stack([chosen, probabilities])
 
 
-def balance_loss(routing: Tensor, targets: Tensor) -> Tensor:
+def balance_loss(routing: Tensor, targets: Tensor, positions: Tensor | None = None) -> Tensor:
     """Switch Transformer's loss (Fedus et al. 2021), E * sum_e share_e * probability_e: 1 when even.
 
     It is taken per sequence and counted once for each target, so it adds up over micro-batches
     as the main loss does. `routing` is (layers, 2, B, T, E).
     """
-    real = (targets != IGNORE)[..., None]  # (B, T, 1)
-    count = real.sum(dim=1)
-    share, probability = ((routing * real).sum(dim=3) / count.clamp(min=1)).unbind(1)  # (layers, B, E)
-    return routing.size(-1) * (share * probability * count).sum() / len(routing)
+    if positions is None:
+        positions = torch.arange(targets.size(1), device=targets.device).where(targets != IGNORE, -1)
+    sequence = (positions.flatten() == 0).cumsum(dim=0)
+    real, scored = positions.flatten() >= 0, targets.flatten() != IGNORE
+
+    def per_sequence(values: Tensor) -> Tensor:
+        return values.new_zeros(len(values) + 1, *values.shape[1:]).index_add(0, sequence, values)
+
+    sums = per_sequence(routing.flatten(2, 3).movedim(2, 0) * real[:, None, None, None])  # (sequences, layers, 2, E)
+    weights = per_sequence(scored.float()) / per_sequence(real.float()).clamp(min=1) ** 2
+    return routing.size(-1) * ((sums[:, :, 0] * sums[:, :, 1]).sum(dim=2).mean(dim=1) * weights).sum()
 
 
 class Block(nn.Module):
@@ -246,22 +280,21 @@ class Decoder(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layer))
         self.norm = RMSNorm(config.dim, config.norm_eps)
+        self.recompute = False  # activation checkpointing: keep only each block's input for the backward pass
 
-    def forward(self, inputs: Tensor, cache: KVCache | None) -> tuple[Tensor, list[Tensor]]:
-        T, start = inputs.size(1), cache.length if cache else 0
-        slots = torch.arange(start + T, device=inputs.device)
-        positions = slots[start:]
-        mask = slots <= positions[:, None] if start and T > 1 else None
-        layout = Layout(*rope_angles(positions, self.config), mask, cache)
-
-        x = self.dropout(self.embed_tokens(inputs))  # (B, T, D)
+    def forward(self, inputs: Tensor, positions: Tensor | None, cache: KVCache | None) -> tuple[Tensor, list[Tensor]]:
+        layout = make_layout(inputs, positions, cache, self.config)
+        x = self.dropout(self.embed_tokens(inputs).float())  # (B, T, D)
         routings = []
         for layer in self.layers:
-            x, routing = layer(x, layout)
+            if self.recompute and self.training:
+                x, routing = checkpoint(layer, x, layout, use_reentrant=False)
+            else:
+                x, routing = layer(x, layout)
             if routing is not None:
                 routings.append(routing)
         if cache:
-            cache.length += T
+            cache.length += inputs.size(1)
         return self.norm(x), routings
 
 
@@ -280,17 +313,25 @@ class Transformer(nn.Module):
             self.lm_head.weight = nn.init.normal_(self.model.embed_tokens.weight, std=0.02)
 
     def forward(
-        self, inputs: Tensor, targets: Tensor | None = None, cache: KVCache | None = None
+        self,
+        inputs: Tensor,
+        targets: Tensor | None = None,
+        positions: Tensor | None = None,
+        cache: KVCache | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """With targets: each one's negative log-likelihood (B, T), and the summed balance loss.
 
         Without: the logits (B, T, V). With a cache only the last position gets them, (B, 1, V).
+        `positions` packs several sequences into a row: each starts at 0, and padding is -1.
         """
-        x, routings = self.model(inputs, cache)
+        x, routings = self.model(inputs, positions, cache)
         if targets is None:
             return self.lm_head(x[:, -1:] if cache else x)
-        balance = balance_loss(torch.stack(routings), targets) if routings else x.new_zeros(())
-        return self.chunked_nll(x.flatten(0, 1), targets.flatten()).view_as(targets), balance
+        balance = balance_loss(torch.stack(routings), targets, positions) if routings else x.new_zeros(())
+        if positions is None:
+            return self.chunked_nll(x.flatten(0, 1), targets.flatten()).view_as(targets), balance
+        scored = targets != IGNORE  # in conversations most positions are not, and need no logits
+        return x.new_zeros(targets.shape).masked_scatter(scored, self.chunked_nll(x[scored], targets[scored])), balance
 
     def chunked_nll(self, x: Tensor, targets: Tensor) -> Tensor:
         size = max(1, MAX_LOGITS // self.config.vocab_size)

@@ -18,8 +18,10 @@ T = TypeVar("T")
 class Batch(NamedTuple):
     inputs: Tensor  # (B, T)
     targets: Tensor  # (B, T), the next tokens
-    weight: float  # what its summed loss counts for: the number of its targets
+    weight: float  # what its summed loss counts for: the number of its targets, or the sum of their weights
     tokens: int  # what it costs: the number of its inputs
+    positions: Tensor | None = None  # (B, T), of packed sequences: each starts at 0, and padding is -1
+    weights: Tensor | None = None  # (B, T), of the targets
 
 
 def stable_hash(*parts: object) -> int:
@@ -60,3 +62,25 @@ def micro_batches(examples: Sequence[T], rank: int, world_size: int, limit: int 
     count = world_size * math.ceil(per_process / (limit or per_process))
     borders = [math.ceil(len(examples) * i / count) for i in range(count + 1)]
     return [examples[borders[i] : borders[i + 1]] for i in range(rank, count, world_size)]
+
+
+def packed_micro_batches(
+    lengths: Sequence[int], rank: int, world_size: int, limit: int | None, max_tokens: int
+) -> list[list[int]]:
+    """As `micro_batches`, for examples of these lengths: indices, dealt so that all pieces hold about as many tokens.
+
+    A piece holds at most `limit` examples and `max_tokens` tokens, unless one example alone is longer.
+    """
+    longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    needed = max(sum(min(length, max_tokens) for length in lengths) / max_tokens, len(lengths) / (limit or math.inf))
+    count = world_size * math.ceil(needed / world_size)
+    while True:
+        pieces: list[list[int]] = [[] for _ in range(count)]
+        loads = [0] * count
+        for index in longest_first:
+            lightest = min((i for i in range(count) if len(pieces[i]) != limit), key=loads.__getitem__)
+            pieces[lightest].append(index)
+            loads[lightest] += lengths[index]
+        if all(load <= max_tokens or len(piece) == 1 for load, piece in zip(loads, pieces, strict=True)):
+            return pieces[rank::world_size]
+        count += world_size

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from common import files, hf, tensors
+from common import files, hf, lora, tensors
 from common.console import UserError, notice
 from common.optim import Optimizer
 from common.tokenizer import Tokenizer
@@ -24,14 +24,20 @@ def save(folder: Path, model: Transformer, tokenizer: Tokenizer, optimizer: Opti
             for key, tensor in optimizer.state.get(param, {}).items()
         )
         tensors.save(draft, "optimizer", buffers)
-        digests = {path.name: files.file_digest(path) for path in sorted(draft.iterdir())}
+        if lora.attached(model):  # the folder's own weights are merged, and cannot be taken apart again
+            tensors.save(draft, "lora", lora.parameters(model).items())
+        written = (path for path in sorted(draft.rglob("*")) if path.is_file())
+        digests = {path.relative_to(draft).as_posix(): files.file_digest(path) for path in written}
         state = state | {"optimizer_steps": optimizer.steps, "files": digests}
         files.write_versioned(draft / "state.json", state | {"digest": files.digest(state)})
 
 
 def load(folder: Path, model: Transformer, optimizer: Optimizer) -> dict[str, Any]:
     state = files.read_versioned(folder / "state.json")
-    hf.load_weights(model, folder)
+    if lora.attached(model):
+        tensors.load(folder, "lora", lora.parameters(model))
+    else:
+        hf.load_weights(model, folder)
     params = dict(model.named_parameters())
     for key, path in tensors.index(folder, "optimizer").items():
         name, buffer = key.split(":")

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -111,7 +111,7 @@ def new_folder(path: Path) -> Iterator[Path]:
     """An empty folder to fill, which then replaces `path` as a whole."""
     with _draft(path) as draft:
         yield draft
-        for written in [*draft.iterdir(), draft]:
+        for written in [*draft.rglob("*"), draft]:
             sync(written)
         old = _beside(path, "old")
         if path.exists():
@@ -123,17 +123,18 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def new_files(folder: Path, marker: str) -> Iterator[Path]:
-    """An empty folder to fill, whose files then move into `folder`.
+def new_files(folder: Path, marker: str, replaces: Sequence[Path] = ()) -> Iterator[Path]:
+    """An empty folder to fill, whose files then move into `folder`, from which `replaces` go.
 
     `marker`, the file by which readers know that the set is whole, goes first and comes back last.
     """
     with _draft(folder / marker) as draft:
         yield draft
         written = sorted(draft.iterdir(), key=lambda file: file.name == marker)
-        for file in written:
+        for file in draft.rglob("*"):
             sync(file)
-        (folder / marker).unlink(missing_ok=True)
+        for stale in [folder / marker, *replaces, *(folder / file.name for file in written)]:
+            remove(stale)
         for file in written:
             file.replace(folder / file.name)
         sync(folder)

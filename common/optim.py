@@ -39,7 +39,7 @@ DEFAULTS = {
 @dataclass(kw_only=True)
 class OptimizerSettings(BaseSettings):
     optimizer: Literal["adamw", "muon", "lion", "adafactor"] = "muon"  # muon leaves all but block matrices to AdamW
-    lr: float | None = None  # peak rate; None: the optimizer's default, higher for narrow models
+    lr: float | None = None  # peak rate; None: the optimizer's default, by width, and lower with init_from
     betas: list[float] | None = None  # decay of the momentum and of the second statistic; None: by optimizer
     weight_decay: float | None = None  # on matrices only; None: by optimizer
     adamw_lr_ratio: float = 0.25  # muon: the rate of the head, norms, biases and routers, as a share of lr
@@ -159,9 +159,13 @@ class Optimizer:
                 RULES[group["rule"]](params, grads, states, group, self.steps)
 
 
-def make_optimizer(model: Transformer, cfg: OptimizerSettings) -> Optimizer:
+def make_optimizer(model: Transformer, cfg: OptimizerSettings, fine_tuning: bool = False) -> Optimizer:
     default = DEFAULTS[cfg.optimizer]
-    default = default._replace(lr=default.lr * (512 / max(64, model.config.dim)) ** default.width_exponent)
+    lr = default.lr * (512 / max(64, model.config.dim)) ** default.width_exponent
+    if fine_tuning:  # trained weights bear a tenth of the rate; LoRA's best rate hardly depends on the width
+        adapted = any("lora_" in name for name, _ in model.named_parameters())
+        lr = max(default.lr / 3, lr / 3) if adapted else lr / 10
+    default = default._replace(lr=lr, embedding_lr_ratio=1.0 if fine_tuning else default.embedding_lr_ratio)
     given = {name: value for name in Defaults._fields if (value := getattr(cfg, name, None)) is not None}
     lr, _, betas, weight_decay, embedding_ratio = default._replace(**given)
     params = dict(model.named_parameters())

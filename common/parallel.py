@@ -66,6 +66,13 @@ class World:
             dist.broadcast_object_list(box, src=0, group=self.control)
         return box[0]
 
+    def interleave(self, mine: list) -> list:
+        """All processes' results, in the order of a list of which each took `[rank::size]`."""
+        shares = [mine] * self.size
+        if self.size > 1:
+            dist.all_gather_object(shares, mine, group=self.control)
+        return [shares[i % self.size][i // self.size] for i in range(sum(map(len, shares)))]
+
     def barrier(self) -> None:
         self.sum([0])
 
@@ -81,8 +88,8 @@ class World:
 
     def __str__(self) -> str:
         cuda = self.device.type == "cuda"
-        name = torch.cuda.get_device_name(self.device) if cuda else f"{torch.get_num_threads()} threads each"
-        return f"{self.device.type} ({self.size} x process, {name}), {str(self.dtype).removeprefix('torch.')}"
+        name = torch.cuda.get_device_name(self.device) if cuda else f"threads: {torch.get_num_threads()}"
+        return f"{self.size} x {self.device.type} ({name}), {str(self.dtype).removeprefix('torch.')}"
 
 
 @contextmanager
@@ -201,6 +208,16 @@ def _compiler_problem(device: torch.device) -> str | None:
     except Exception as error:  # a missing compiler, missing headers, no Triton, too old a GPU
         return str(error).strip().partition("\n")[0]
     return None
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Without dropout and gradients for a while."""
+    training = model.training
+    with torch.no_grad():
+        model.eval()
+        yield
+    model.train(training)
 
 
 def accumulate(model: nn.Module, batches: list[Batch], world: World) -> Iterator[tuple[Batch, float]]:

@@ -5,7 +5,7 @@ import os
 import signal
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Protocol
@@ -36,6 +36,7 @@ class RunSettings(SamplingSettings, DeviceSettings, ScheduleSettings, OptimizerS
     batch_size: int = 32  # examples in one optimizer step, over all processes
     micro_batch_size: int | None = None  # examples that a process computes at once; None: its whole share
     compile: bool | Literal["auto"] = "auto"  # use torch.compile; auto: on a CUDA GPU, where it works
+    activation_checkpointing: bool = False  # recompute each block in the backward pass: less memory, a third slower
     log_every: int = 10  # steps between lines of metrics; 0: only the last step
     eval_every: int = 250  # steps between validations and samples; 0: only the last step
     save_every: int = 250  # steps between checkpoints; 0: only the last step
@@ -49,6 +50,7 @@ class RunSettings(SamplingSettings, DeviceSettings, ScheduleSettings, OptimizerS
 # What may differ when a run continues. The data is compared by content, not by name.
 FREE = {
     *("device", "dtype", "threads", "compile", "micro_batch_size", "cache_dir", "out_dir", "overwrite"),
+    *("activation_checkpointing", "packing", "micro_batch_tokens", "preview"),
     *("log_every", "eval_every", "save_every", "keep_last", "tensorboard", "sample_prompts"),
     *SamplingSettings().values(),
     *("max_steps", "epochs", "max_minutes", "data", "val_data", "tokenizer"),
@@ -88,7 +90,20 @@ class Run:
         self._best = math.inf
         self._parent = os.getppid()
 
+    def _summarize(self) -> None:
+        cfg, config, parameters = self.cfg, self.model.config, list(self.model.parameters())
+        total, trained = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
+        shape = f"{config.n_layer} layers of width {config.dim}, context {config.seq_len:,}"
+        shape += f", {config.experts_per_token} of {config.n_experts} experts" * bool(config.n_experts)
+        length = f"{cfg.max_minutes:g} minutes" if cfg.max_minutes else f"{self.total_steps:,} steps"
+        say(f"tokenizer: {self.data.tokenizer}")
+        say(f"model:     {total:,} parameters{f' ({trained:,} trained)' * (trained < total)}, {shape}")
+        say(f"device:    {self.world}")
+        rate = f"{cfg.optimizer} at {self.optimizer.peak_lr:.3g}"
+        say(f"training:  {length}, batch {cfg.batch_size}, {rate}, {cfg.schedule} schedule")
+
     def __enter__(self) -> "Run":
+        self._summarize()
         with ExitStack() as stack:
             resume, self.finished = self.world.broadcast(self._open_folder(stack) if self.world.is_main else None)
             if resume:
@@ -152,6 +167,11 @@ class Run:
         """Figures of the whole step, which are the same in every process."""
         self._figures |= figures
 
+    def baseline(self, validate: Callable[[], dict[str, float]]) -> None:
+        """Say where a model that was trained before stands on the validation data."""
+        if self.cfg.init_from and self.step == 0 and not self.finished and (figures := validate()):
+            say("before training: " + "  ".join(f"{name} {value:.4f}" for name, value in figures.items()))
+
     def due(self, every: int) -> bool:
         return self.step == self.total_steps or (every > 0 and self.step % every == 0)
 
@@ -172,7 +192,7 @@ class Run:
                 bar.total = self.total_steps
                 bar.update()
         if self.world.is_main:
-            with files.new_files(self.folder.path, marker="config.json") as draft:
+            with files.new_files(self.folder.path, "config.json", replaces=self.folder.model_files()) as draft:
                 hf.save(draft, self.model, self.data.tokenizer)
             self.folder.mark_finished()
         say(f"finished {self.step:,} steps in {self.seconds:.1f} s: {self.folder.path}")

@@ -19,7 +19,7 @@ from common.settings import ROOT
 OVERWRITE = "--overwrite starts afresh, or choose another out_dir"
 _FOLDERS = ("best", "checkpoints", "source", "tensorboard")
 _MODEL_FILE = re.compile(
-    r"(config|generation_config|flatlm|tokenizer|tokenizer_config)\.json"
+    r"(config|generation_config|flatlm|tokenizer|tokenizer_config)\.json|adapter"
     r"|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
 _FOREIGN = ("*.safetensors", "*.pt", "*.pth", "*.ckpt", "*.gguf", "pytorch_model*", "checkpoint-*", "global_step*")
@@ -42,7 +42,10 @@ class RunFolder:
     def _written(self) -> list[Path]:
         """What a run writes, apart from training-meta.json. Other files in the folder are the user's."""
         names = (*_FOLDERS, "metrics.jsonl", "log.txt")
-        return [path for path in self.path.glob("*") if path.name in names or _MODEL_FILE.fullmatch(path.name)]
+        return [path for path in self.path.glob("*") if path.name in names] + self.model_files()
+
+    def model_files(self) -> list[Path]:
+        return [path for path in self.path.glob("*") if _MODEL_FILE.fullmatch(path.name)]
 
     @contextmanager
     def claim(self) -> Iterator[None]:

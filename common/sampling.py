@@ -1,13 +1,18 @@
 """Generating text, token by token, with a KV cache."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
+from common.chat import Chat
+from common.console import say
+from common.conversations import Conversation
+from common.parallel import World, evaluating
 from common.settings import BaseSettings
 from common.tokenizer import Tokenizer
 from model import KVCache, Transformer
@@ -42,42 +47,98 @@ def pick(logits: Tensor, seen: Tensor, cfg: SamplingSettings, generator: torch.G
     return (choice if ids is None else ids.gather(1, choice))[:, 0]
 
 
+class PromptCache(KVCache):
+    """A cache that knows its tokens, so that the next prompt computes only where it differs."""
+
+    tokens: Tensor | None = None  # (B, length)
+
+
 @torch.inference_mode()
 def generate(
-    model: Transformer, tokenizer: Tokenizer, prompt: list[int], cfg: SamplingSettings, generator: torch.Generator
-) -> Iterator[int]:
-    """The tokens that follow a prompt, without the end token."""
-    context, device = model.config.seq_len, generator.device
-    unassigned = torch.ones(model.config.vocab_size, dtype=torch.bool, device=device)
-    unassigned[list(tokenizer.vocab.values())] = False
-    tokens = torch.tensor([prompt], device=device)
-    cache, fresh = KVCache(min(context, len(prompt) + cfg.max_new_tokens)), tokens[:, -context:]
+    model: Transformer,
+    tokenizer: Tokenizer,
+    prompts: list[list[int]],
+    cfg: SamplingSettings,
+    generator: torch.Generator,
+    cache: PromptCache | None = None,
+) -> Iterator[list[int | None]]:
+    """For each step, the next token of every prompt. A stop token is a row's last; after it comes None."""
+    context, device, width = model.config.seq_len, generator.device, max(map(len, prompts))
+    unassigned = torch.tensor(tokenizer.unassigned(model.config.vocab_size), dtype=torch.long, device=device)
+    # Padding repeats a row's first token, and so adds none to the repetition penalty.
+    tokens = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+    padding = torch.tensor([[width - len(prompt)] for prompt in prompts], device=device)
+    cache = cache or PromptCache(min(context, width + cfg.max_new_tokens))
+
+    def start_at(first: int) -> int:
+        cache.length, cache.padding = 0, (padding - first).clamp(min=0) if padding.max() > first else None
+        return first
+
+    first = start_at(max(0, width - context))  # the first token that the model sees
+    if cache.tokens is not None and len(prompts) == 1:
+        cache.length = len(os.path.commonprefix([cache.tokens[0].tolist(), prompts[0][first:-1]]))
+    running = [True] * len(prompts)
     for _ in range(cfg.max_new_tokens):
-        if cache.length == context:  # the model has never seen a longer text: go on from the later half
-            cache.length, fresh = 0, tokens[:, -max(1, context // 2) :]
-        logits = model(fresh, cache=cache)[:, -1].float().masked_fill(unassigned, -torch.inf)
-        fresh = pick(logits, tokens, cfg, generator)[:, None]
-        if (token := int(fresh)) == tokenizer.eos_id:
+        if tokens.size(1) - first > context:  # the model has never seen a longer text: go on from the later half
+            first = start_at(tokens.size(1) - max(1, context // 2))
+        logits = model(tokens[:, first + cache.length :], cache=cache)[:, -1].float()  # (B, V)
+        chosen = pick(logits.index_fill_(1, unassigned, -torch.inf), tokens, cfg, generator)
+        cache.tokens, tokens = tokens[:, first:], torch.cat([tokens, chosen[:, None]], dim=1)
+        step = [token if alive else None for token, alive in zip(chosen.tolist(), running, strict=True)]
+        yield step
+        running = [token is not None and token not in tokenizer.stop_ids for token in step]
+        if not any(running):
             return
-        tokens = torch.cat([tokens, fresh], dim=1)
-        yield token
 
 
-def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
-    """An empty prompt stands for the start of a document, which in training follows an end token."""
+def encode_prompt(tokenizer: Tokenizer, text: str, chat: Chat | None = None, system: str | None = None) -> list[int]:
+    """With a chat format the text is the user's turn. Without, an empty one stands for the start of a document."""
+    if chat:
+        opening = [{"role": "system", "content": system}] if system else []
+        return chat.prompt(Conversation([*opening, {"role": "user", "content": text}]))
     return tokenizer.prefix + tokenizer.encode(text) or [tokenizer.eos_id]
 
 
-def stream_text(tokenizer: Tokenizer, prompt: list[int], tokens: Iterator[int]) -> Iterator[str]:
-    """The text of tokens as they come, in whole characters: one may take several tokens."""
+def stream_text(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int | None]) -> Iterator[str]:
+    """The text of tokens as they come, without the stop token, in whole characters: one may take several tokens."""
     stream = DecodeStream(ids=prompt, skip_special_tokens=False)
     for token in tokens:
-        if text := stream.step(tokenizer.backend, token):
+        if token is not None and token not in tokenizer.stop_ids and (text := stream.step(tokenizer.backend, token)):
             yield text
 
 
-def complete(model: Transformer, tokenizer: Tokenizer, prompt: str, cfg: SamplingSettings, seed: int) -> str:
-    """A prompt and its continuation. It leaves training's random numbers alone."""
-    ids = encode_prompt(tokenizer, prompt)
-    generator = torch.Generator(model.lm_head.weight.device).manual_seed(seed)
-    return prompt + "".join(stream_text(tokenizer, ids, generate(model, tokenizer, ids, cfg, generator)))
+class Completion(NamedTuple):
+    text: str
+    stopped: bool  # by itself, before max_new_tokens
+
+
+def complete(
+    model: Transformer,
+    tokenizer: Tokenizer,
+    prompts: list[list[int]],
+    cfg: SamplingSettings,
+    generator: torch.Generator,
+) -> list[Completion]:
+    steps = list(generate(model, tokenizer, prompts, cfg, generator))
+    rows = [[step[row] for step in steps] for row in range(len(prompts))]
+    return [
+        Completion("".join(stream_text(tokenizer, prompt, row)), not tokenizer.stop_ids.isdisjoint(row))
+        for prompt, row in zip(prompts, rows, strict=True)
+    ]
+
+
+class Samples:
+    """Prompts that are completed during training. They are encoded ahead, so that a bad one fails early."""
+
+    def __init__(self, texts: list[str], tokenizer: Tokenizer, chat: Chat | None = None) -> None:
+        self.tokenizer = tokenizer
+        self.openings = [f"> {text}\n" if chat else text for text in texts]
+        self.prompts = [encode_prompt(tokenizer, text, chat) for text in texts]
+
+    def show(self, model: Transformer, cfg: SamplingSettings, world: World) -> None:
+        if self.prompts and world.is_main:
+            generator = torch.Generator(world.device).manual_seed(0)  # training's random numbers stay as they are
+            with evaluating(model), world.autocast():
+                completions = complete(model, self.tokenizer, self.prompts, cfg, generator)
+            for opening, completion in zip(self.openings, completions, strict=True):
+                say(f"--- sample ---\n{opening}{completion.text}\n---")

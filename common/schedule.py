@@ -14,14 +14,16 @@ class ScheduleSettings(BaseSettings):
     epochs: float | None = None  # length in passes over the data
     max_minutes: float | None = None  # length in minutes of training
     schedule: Literal["cosine", "wsd", "constant"] = "cosine"  # after warm-up; wsd is stable, then a linear decay
-    warmup_steps: int = 20  # steps of linear warm-up
+    warmup_steps: int | None = 20  # steps of linear warm-up
+    warmup_ratio: float | None = None  # warm-up as a share of the run, in place of warmup_steps
     min_lr_ratio: float = 0.05  # the floor of the decay, as a share of lr
     decay_fraction: float = 0.65  # wsd: the share of the run that the decay takes
     restart_period: int | None = None  # cosine: steps until the first restart; None: no restarts
     restart_multiplier: float = 1.0  # cosine: each period is this many times the one before
 
-    ONE_OF: ClassVar = ("max_steps", "epochs", "max_minutes")
+    ONE_OF: ClassVar = [("max_steps", "epochs", "max_minutes"), ("warmup_steps", "warmup_ratio")]
     LIMITS: ClassVar[dict] = {
+        "warmup_ratio": (0, 1),
         "min_lr_ratio": (0, 1),
         "decay_fraction": (0, 1),
         "restart_period": (1, math.inf),
@@ -36,9 +38,15 @@ class ScheduleSettings(BaseSettings):
             raise UserError(f"restart_period needs --schedule=cosine, not {self.schedule}")
 
 
+def warmup_steps(total_steps: int, cfg: ScheduleSettings) -> int:
+    if cfg.warmup_ratio is not None:
+        return math.ceil(cfg.warmup_ratio * total_steps)
+    return min(cfg.warmup_steps or 0, total_steps)
+
+
 def lr_factor(step: int, total_steps: int, cfg: ScheduleSettings) -> float:
     """The share of the peak rate for a step, which counts from 1. It is never zero."""
-    warmup = min(cfg.warmup_steps, total_steps)
+    warmup = warmup_steps(total_steps, cfg)
     if step <= warmup:
         return step / warmup
     done, span = step - 1.0 - warmup, float(total_steps - warmup)

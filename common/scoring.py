@@ -7,12 +7,11 @@ import torch
 from torch import nn
 
 from common.batching import Batch
-from common.parallel import World
+from common.parallel import World, evaluating
 from common.tokenizer import Tokenizer
 from model import IGNORE
 
 
-@torch.no_grad()
 def score(model: nn.Module, batches: Iterable[Batch], tokenizer: Tokenizer, world: World) -> dict[str, float]:
     """The loss in nats per token, and bits per byte, which compares models across tokenizers.
 
@@ -20,12 +19,12 @@ def score(model: nn.Module, batches: Iterable[Batch], tokenizer: Tokenizer, worl
     """
     token_bytes = torch.from_numpy(tokenizer.token_bytes).to(world.device)
     totals = torch.zeros(4, dtype=torch.float64)
-    for batch in batches:
-        with world.autocast():
-            nll, _ = model(batch.inputs, batch.targets)  # (B, T)
-        real = batch.targets != IGNORE
-        sizes = token_bytes[batch.targets.clamp(min=0)] * real
-        totals += torch.stack([nll.sum(), real.sum(), (nll * (sizes > 0)).sum(), sizes.sum()]).cpu()
+    with evaluating(model), world.autocast():
+        for batch in batches:
+            nll, _ = model(batch.inputs, batch.targets, batch.positions)  # (B, T)
+            real = batch.targets != IGNORE
+            sizes = token_bytes[batch.targets.clamp(min=0)] * real
+            totals += torch.stack([nll.sum(), real.sum(), (nll * (sizes > 0)).sum(), sizes.sum()]).cpu()
     nats, tokens, text_nats, size = world.sum(totals.tolist())
     bpb = text_nats / math.log(2) / max(1, size)
     return {"loss": nats / tokens, "bpb": bpb, "tokens": int(tokens), "bytes": int(size)}

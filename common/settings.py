@@ -1,7 +1,7 @@
 """The command line: `[config files...] [--name=value ...]`, applied left to right over a dataclass.
 
 The comment after a field is its help text. A settings class may also declare, as class variables:
-  ONE_OF = ("a", "b")             setting one of these clears the others
+  ONE_OF = [("a", "b")]           setting one of a group clears the others
   LIMITS = {"a": (low, high)}     inclusive bounds; a number without any must not be negative
 """
 
@@ -59,7 +59,7 @@ def launch(main: Callable[[S], None], settings: type[S]) -> None:
 
 def parse(settings: type[S], arguments: list[str]) -> S:
     kinds = {field.name: field.type for field in dataclasses.fields(settings) if field.init}
-    groups = [vars(base)["ONE_OF"] for base in settings.__mro__ if "ONE_OF" in vars(base)]
+    groups = [group for base in settings.__mro__ for group in vars(base).get("ONE_OF", [])]
     limits = {name: pair for base in settings.__mro__ for name, pair in vars(base).get("LIMITS", {}).items()}
     values: dict[str, Any] = {}
     files: list[Path] = []

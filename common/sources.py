@@ -71,14 +71,14 @@ def open_sources(cfg: SourceSettings, tokenizer: Tokenizer | None = None) -> tup
 
 
 def _entry(source: Source, data: list[str], val_data: list[str], cfg: SourceSettings) -> _Entry:
-    (raw, paths), (val_raw, val_paths) = _sort_names(data), _sort_names(val_data)
+    (raw, paths), (val_raw, val_paths) = sort_names(data), sort_names(val_data)
     fraction = 0.0 if val_data else cfg.val_fraction
     text = RawText(raw, val_raw, fraction, cfg.text_field) if raw else None
     val_text = RawText(val_raw, [], 0.0, cfg.text_field) if val_raw and not raw else None
     return _Entry(source, text, paths, val_text, val_paths)
 
 
-def _sort_names(names: list[str]) -> tuple[list[str], list[Path]]:
+def sort_names(names: list[str]) -> tuple[list[str], list[Path]]:
     """Names of raw text, and paths of tokens."""
     raw, paths = [], []
     for name in names:

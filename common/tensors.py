@@ -1,9 +1,10 @@
 """Named tensors on disk, as safetensors in shards. They stream, so that neither way doubles the memory."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -14,7 +15,7 @@ from common.console import UserError
 SHARD_BYTES = 2**31
 
 
-def save(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
+def save(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]], shard_bytes: float | None = None) -> None:
     """Write `stem.safetensors` or, for a large model, numbered shards and an index as transformers does."""
     shards: list[list[str]] = []
     held: dict[str, Tensor] = {}
@@ -31,7 +32,7 @@ def save(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> None
         held.clear()
 
     for name, tensor in tensors:
-        if held and sizes[-1] + tensor.nbytes > SHARD_BYTES:
+        if held and sizes[-1] + tensor.nbytes > (shard_bytes or SHARD_BYTES):
             flush()
             sizes.append(0)
         held[name] = tensor.detach().cpu().contiguous()
@@ -59,6 +60,25 @@ def index(folder: Path, stem: str) -> dict[str, Path]:
     if sharded.exists():
         return {name: folder / Path(shard).name for name, shard in files.read_json(sharded)["weight_map"].items()}
     raise UserError(f"{single} is missing. Weights in a pickle (.bin, .pt) are not read, as that can run code")
+
+
+@torch.no_grad()
+def load(folder: Path, stem: str, targets: dict[str, Tensor], may_have: Container[str] = ()) -> None:
+    """Fill every target from its stored tensor. Stored ones that are left over must be in `may_have`."""
+    stored = {name: path for name, path in index(folder, stem).items() if not name.endswith("rotary_emb.inv_freq")}
+    missing = [name for name in targets if name not in stored]
+    spare = [name for name in stored if name not in targets and name not in may_have]
+    if missing or spare:
+        raise UserError(f"{folder} does not fit model.py. It lacks {missing[:3]} and has {spare[:3]} to spare")
+    for name, target in targets.items():
+        tensor = read(stored[name], name)
+        if name.endswith(("embed_tokens.weight", "lm_head.weight")) and len(tensor) < len(target):
+            # Tokens were added. The mean row leaves the old ones' probabilities almost as they were (Hewitt 2021).
+            mean = tensor.mean(dim=0, dtype=torch.float32).to(tensor.dtype)
+            tensor = torch.cat([tensor, mean.expand(len(target) - len(tensor), -1)])
+        if tensor.shape != target.shape:
+            raise UserError(f"{folder}: {name} is {list(tensor.shape)}, but model.py makes {list(target.shape)}")
+        target.copy_(tensor)
 
 
 def read(path: Path, name: str) -> Tensor:

@@ -56,6 +56,7 @@ class Tokenizer:
         if end not in self.vocab:
             raise UserError(f"{name} has no end token. Set eos_token in its tokenizer_config.json")
         self.eos_id = self.vocab[end]
+        self.stop_ids = {self.eos_id}  # a model's generation_config.json may add more
         start = self.vocab.get(self.named_token("bos_token") or "")
         self.prefix = [start] if backend.encode("a").ids[:1] == [start] else []  # what opens a text, as in Llama
 
@@ -133,6 +134,11 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=False)
+
+    def unassigned(self, vocab_size: int) -> list[int]:
+        """Ids of a model with `vocab_size` rows that stand for no token: gaps, and padding at the end."""
+        gaps = set(range(self.size)).difference(self.vocab.values()) if len(self.vocab) < self.size else ()
+        return [*gaps, *range(self.size, vocab_size)]
 
     @cached_property
     def token_bytes(self) -> np.ndarray:

@@ -13,7 +13,7 @@ rope_theta = 200
 seq_len = 64
 
 batch_size = 16
-max_steps = 240
+max_steps = 290
 schedule = "wsd"
 warmup_steps = 5
 decay_fraction = 0.55

@@ -13,12 +13,12 @@ hidden_dim = 192
 seq_len = 128
 
 batch_size = 16
-max_steps = 1200
+max_steps = 1100
 schedule = "wsd"
 warmup_steps = 5
 
 log_every = 50
 eval_every = 400
 save_every = 400
-sample_prompts = ["def "]
+sample_prompts = ["def read("]
 max_new_tokens = 100

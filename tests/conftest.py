@@ -3,7 +3,7 @@ import random
 
 import pytest
 import torch
-from helpers import TINY_RUN, call
+from helpers import TINY_RUN, TINY_SFT, call, write_rows
 from hypothesis import settings
 
 from common import vocabulary
@@ -45,4 +45,28 @@ def base_run(tmp_path_factory, text_file):
     """A finished run that has learnt the grammar. Tests must not change it."""
     folder = tmp_path_factory.mktemp("base") / "run"
     call("pretrain", **TINY_RUN | {"max_steps": 80, "eval_every": 40, "save_every": 0}, data=text_file, out_dir=folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def chat_file(tmp_path_factory):
+    """Sixty questions of different lengths, each answered by its subject."""
+    answers = {"the cat": "a bird.", "a dog": "the sea!", "小明": "us."}
+    rows = [
+        {"prompt": who + " likes" * (i % 4), "response": answer} for i in range(20) for who, answer in answers.items()
+    ]
+    return write_rows(tmp_path_factory.mktemp("chats") / "chats.jsonl", rows)
+
+
+@pytest.fixture(scope="session")
+def chat_run(tmp_path_factory, base_run, chat_file):
+    """`base_run` after it has learnt those answers. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("chat") / "run"
+    call(
+        "sft",
+        **TINY_SFT | {"max_steps": 80, "lr": 0.01, "eval_every": 0, "save_every": 0},
+        init_from=base_run,
+        data=chat_file,
+        out_dir=folder,
+    )
     return folder

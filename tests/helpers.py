@@ -71,6 +71,8 @@ TINY = {"dim": 32, "n_layer": 2, "n_head": 4, "n_kv_head": 2, "hidden_dim": 48}
 TINY_RUN = TINY | {"seq_len": 32, "vocab_size": 300, "batch_size": 6, "max_steps": 12, "warmup_steps": 2}
 TINY_RUN |= {"log_every": 1, "eval_every": 4, "save_every": 4, "val_fraction": 0.05}
 TINY_RUN |= {"device": "cpu", "dtype": "float32"}
+TINY_SFT = {"batch_size": 6, "max_steps": 8, "log_every": 1, "eval_every": 4, "save_every": 4, "val_fraction": 0.1}
+TINY_SFT |= {"device": "cpu", "dtype": "float32"}
 
 
 def random_model(seed=0, **changes):
@@ -80,6 +82,15 @@ def random_model(seed=0, **changes):
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, mean=float(parameter.ndim == 1), std=0.2)
     return model.eval()
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def last_json(capsys):
+    return json.loads(capsys.readouterr().out.splitlines()[-1])
 
 
 def weights_bytes(folder):

@@ -4,11 +4,13 @@ import shutil
 import pytest
 import torch
 import transformers
-from helpers import call, random_model
+from helpers import call, from_hub, random_model
 
 import model as model_file
 from common import hf, tensors
 from common.console import UserError
+from common.sampling import SamplingSettings, generate
+from common.tokenizer import Tokenizer
 
 CPU = torch.device("cpu")
 INPUTS = torch.arange(3, 290, 11)[None]
@@ -92,3 +94,79 @@ def test_a_damaged_or_newer_folder_gets_a_message(base_run, tmp_path, name, cont
     (folder / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         hf.load(str(folder), CPU)
+
+
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
+LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+def write_theirs(folder, tokenizer, kind, **changes):
+    shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    shape |= {"num_key_value_heads": 2, "vocab_size": 320, "max_position_embeddings": 256, "eos_token_id": 297}
+    torch.manual_seed(0)
+    theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **shape | changes))
+    for parameter in theirs.parameters():
+        torch.nn.init.normal_(parameter, mean=float(parameter.ndim == 1), std=0.2)
+    theirs.save_pretrained(folder, max_shard_size="40KB")
+    tokenizer.save(folder)
+    return theirs.eval()
+
+
+def assert_same_model(folder, theirs, prompt, new_tokens):
+    model, tokenizer = hf.load(str(folder), CPU)
+    inputs = torch.tensor([prompt])
+    with torch.no_grad():
+        expected = theirs(inputs).logits
+        assert (model(inputs) - expected).abs().max() < 1e-4 * expected.abs().max()
+    cfg = SamplingSettings(temperature=0, max_new_tokens=new_tokens)
+    ours = [token for (token,) in generate(model, tokenizer, [prompt], cfg, torch.Generator())]
+    unassigned = tokenizer.unassigned(model.config.vocab_size) or None
+    greedy = theirs.generate(inputs, max_new_tokens=new_tokens, do_sample=False, suppress_tokens=unassigned)
+    assert ours == greedy[0, len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {"rope_parameters": LLAMA3, "head_dim": 16, "tie_word_embeddings": True}),
+        ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
+        ("qwen3", {"head_dim": 16, "rms_norm_eps": 1e-2}),
+        (
+            "qwen3_moe",
+            {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": True},
+        ),
+    ],
+)
+def test_models_written_by_transformers_load_in_both_config_layouts(tmp_path, bpe, kind, changes):
+    theirs = write_theirs(tmp_path, bpe, kind, **changes)
+    assert_same_model(tmp_path, theirs, INPUTS[0].tolist(), 12)
+    (tmp_path / "again").mkdir()
+    hf.save(tmp_path / "again", *hf.load(str(tmp_path), CPU))  # in the older layout
+    assert "rope_parameters" not in json.loads((tmp_path / "again/config.json").read_text())
+    assert_same_model(tmp_path / "again", theirs, INPUTS[0].tolist(), 12)
+    assert_same_model(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "again"), [5, 6, 7], 12)
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_smollm2_gives_the_logits_and_greedy_text_of_transformers(name):
+    folder = from_hub(name, weights=True)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    assert_same_model(folder, theirs, Tokenizer.load(str(folder)).encode("In 1969 the first people on the Moon"), 12)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gemma"}, "model_type='gemma'"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type='yarn'"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type='dynamic'"),
+        ({"use_sliding_window": True}, "use_sliding_window=True"),
+        ({"attention_bias": True}, "attention_bias=True"),
+        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config="),
+    ],
+)
+def test_what_is_unsupported_is_refused_by_name(base_run, tmp_path, change, message):
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((base_run / "config.json").read_text()) | change))
+    with pytest.raises(UserError, match=message):
+        hf.find(str(tmp_path))

@@ -1,0 +1,45 @@
+"""Greedy decoding beside transformers.generate, on the same model and prompts, in turn.
+
+python bench/decode.py
+"""
+
+import argparse
+import time
+
+import torch
+import transformers
+from paired import machine, spread
+
+from common import hf, parallel
+from common.sampling import SamplingSettings, generate
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--tokens", type=int, default=48)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    with parallel.start(parallel.DeviceSettings(device="cpu", dtype="float32")) as world:
+        model, tokenizer = hf.load(args.model, world.device)
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+        tokenizer.stop_ids, theirs.generation_config.eos_token_id = set(), None  # both write every token
+        print(f"{machine()}, float32, transformers {transformers.__version__}, {args.tokens} new tokens")
+        for batch in (1, 16):
+            prompts = [tokenizer.encode(f"In the year {1900 + 7 * row}, the") for row in range(batch)]
+            ratios = []
+            for tokens in [2] + [args.tokens] * args.rounds:  # the first round warms up
+                start = time.perf_counter()
+                cfg = SamplingSettings(temperature=0, max_new_tokens=tokens)
+                ours = torch.tensor(list(generate(model, tokenizer, prompts, cfg, torch.Generator()))).T
+                middle = time.perf_counter()
+                inputs = torch.tensor(prompts)
+                written = theirs.generate(inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=tokens, do_sample=False)
+                ratios.append((time.perf_counter() - middle) / (middle - start))
+            same = (ours == written[:, -tokens:]).all(dim=1).sum()
+            speed = batch * tokens / (middle - start)
+            print(f"batch {batch}: {spread(ratios[1:])} times as fast, {speed:.0f} tokens/s, {same} texts the same")
+
+
+if __name__ == "__main__":
+    main()

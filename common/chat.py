@@ -1,0 +1,152 @@
+"""Conversations as tokens, with the replies marked. Only the template can write a control token."""
+
+import os
+import re
+import uuid
+from typing import Any, NamedTuple
+
+import numpy as np
+import tokenizers
+from tokenizers import AddedToken
+
+from common.console import UserError, notice
+from common.conversations import Conversation
+from common.template import CHATML, TOOLS_AS_TEXT, Template
+from common.tokenizer import Tokenizer
+
+_NONCE = f"\ufdd0{uuid.uuid4().hex}"  # no text holds it
+_SAMPLE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "a"}]
+
+
+class Rendered(NamedTuple):
+    text: str  # with control tokens under their aliases
+    replies: list[tuple[int, int, float]]  # where each starts, where its end token ends, and its weight
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray
+    weights: np.ndarray  # of each token as a target: a reply's weight, else 0
+    turn_ends: list[int]  # the number of tokens up to the end of each trained reply
+
+
+def template_of(tokenizer: Tokenizer) -> str | None:
+    source = tokenizer.config.get("chat_template")
+    if isinstance(source, list):  # several, by name
+        return {entry["name"]: entry["template"] for entry in source}.get("default")
+    return source
+
+
+def of_model(tokenizer: Tokenizer) -> "Chat | None":
+    """The chat format of a model that was trained to chat. Qwen's base models have a template, but never end a turn."""
+    chat = Chat(tokenizer) if template_of(tokenizer) else None
+    return chat if chat and chat.end_id in tokenizer.stop_ids else None
+
+
+def for_training(base: Tokenizer) -> "Chat":
+    """The base's chat format, or ChatML, on a new tokenizer that ends at the end of a turn."""
+    backend, config = tokenizers.Tokenizer.from_str(base.backend.to_str()), dict(base.config)
+    if not template_of(base):
+        backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+        config["chat_template"] = "{{- bos_token }}" * bool(base.prefix) + CHATML
+    chat = Chat(Tokenizer(backend, config, base.name))
+    config["eos_token"] = backend.id_to_token(chat.end_id)
+    chat.tokenizer.eos_id, chat.tokenizer.stop_ids = chat.end_id, base.stop_ids | {chat.end_id}
+    if "eos_token" in chat.template.source:  # it must go on meaning what it meant
+        config["eos_token"] = base.named_token("eos_token")
+    return chat
+
+
+class Chat:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self._variables = {
+            f"{role}_token": tokenizer.named_token(f"{role}_token") or "" for role in ("bos", "eos", "pad", "unk")
+        }
+        self.template = Template(template_of(tokenizer) or CHATML, self._variables)
+
+        # The tokenizer reads a control token's name as plain text. This copy knows each under a secret alias too.
+        self._backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+        self._backend.encode_special_tokens = True
+        self._backend.post_processor = None
+        added = tokenizer.backend.get_added_tokens_decoder()
+        self._backend.add_tokens(
+            [
+                AddedToken(_NONCE + name, lstrip=added[id].lstrip, rstrip=added[id].rstrip, normalized=False)
+                for name, id in tokenizer.special.items()
+            ]
+        )
+        aliases = {self._backend.token_to_id(_NONCE + name): id for name, id in tokenizer.special.items()}
+        self._real_ids = np.arange(max(tokenizer.size, max(aliases, default=0) + 1), dtype=np.uint32)
+        self._real_ids[list(aliases)] = list(aliases.values())
+        names = "|".join(map(re.escape, sorted(tokenizer.special, key=len, reverse=True))) or "(?!)"
+        self._control, self._alias = re.compile(names), re.compile(f"{_NONCE}(?:{names})")
+
+        asking, asked = ("".join(text for _, text in self._pieces(Conversation(_SAMPLE[:1]), x)) for x in (True, False))
+        self._header = asking[len(os.path.commonprefix([asking, asked])) :]  # what opens a reply, and is not trained
+        (sample,) = self.encode([self.render(Conversation(_SAMPLE))])
+        self.end_id = int(sample.ids[sample.turn_ends[0] - 1])
+        self.marker_ids = sorted(set(sample.ids.tolist()) & set(tokenizer.special.values()))
+
+    def _escaped(self, value: Any) -> Any:
+        """Break up each control token's name in the user's text, until the template's own have their aliases."""
+        if isinstance(value, str):
+            return self._control.sub(lambda match: match[0][0] + _NONCE + match[0][1:], value)
+        if isinstance(value, dict):
+            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
+        return [self._escaped(item) for item in value] if isinstance(value, list) else value
+
+    def _pieces(self, conversation: Conversation, add_generation_prompt: bool) -> list[tuple[int | None, str]]:
+        uses_tools = conversation.tools or any("tool_calls" in m or m["role"] == "tool" for m in conversation.messages)
+        if uses_tools and "tool_calls" not in self.template.source:
+            notice("the chat template knows no tools: it now writes them as text, and is saved that way")
+            self.template = Template(TOOLS_AS_TEXT + self.template.source, self._variables)
+            self.tokenizer.config["chat_template"] = self.template.source
+        pieces = []
+        for number, text in self.template.render(
+            Conversation(*map(self._escaped, conversation)), add_generation_prompt
+        ):
+            plain = [part.replace(_NONCE, "") for part in self._control.split(text)]
+            if self.tokenizer.kind == "char":
+                self.tokenizer.encode("".join(plain))  # raises on an unknown character, which the copy would drop
+            controls = [_NONCE + name for name in self._control.findall(text)]
+            pieces.append((number, "".join(a + b for a, b in zip(plain, [*controls, ""], strict=True))))
+        return pieces
+
+    def render(self, conversation: Conversation) -> Rendered:
+        text, spans = "", {}
+        for number, piece in self._pieces(conversation, add_generation_prompt=False):
+            if number is not None and (controls := list(self._alias.finditer(piece))):
+                start = (
+                    len(os.path.commonprefix([piece, self._header]))
+                    if conversation.messages[number]["role"] == "assistant"
+                    else 0
+                )
+                spans[number] = (len(text) + start, len(text) + controls[-1].end())
+            text += piece
+        replies = []
+        for number, message in enumerate(conversation.messages):
+            if message["role"] == "assistant":
+                start, end = spans.get(number, (0, 0))
+                if start >= end:
+                    raise UserError("the chat template does not write this reply followed by an end token")
+                replies.append((start, end, message.get("weight", 1.0)))
+        return Rendered(text, replies)
+
+    def encode(self, conversations: list[Rendered]) -> list[Encoded]:
+        """Several at once, on all cores."""
+        encodings = self._backend.encode_batch([one.text for one in conversations], add_special_tokens=False)
+        results = []
+        for rendered, encoding in zip(conversations, encodings, strict=True):
+            ends = np.array([end for _, end in encoding.offsets])
+            weights, turn_ends = np.zeros(len(ends), dtype=np.float16), []
+            for start, end, weight in rendered.replies:
+                first, last = np.searchsorted(ends, [start, end], side="right")
+                weights[first:last] = weight
+                turn_ends += [int(last)] * (weight > 0)
+            results.append(Encoded(self._real_ids[encoding.ids], weights, turn_ends))
+        return results
+
+    def prompt(self, conversation: Conversation) -> list[int]:
+        """The ids after which the model writes its reply."""
+        text = "".join(piece for _, piece in self._pieces(conversation, add_generation_prompt=True))
+        return self.encode([Rendered(text, [])])[0].ids.tolist()

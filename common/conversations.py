@@ -1,0 +1,164 @@
+"""Rows as people have them (OpenAI, ShareGPT, Alpaca, prompt and response) as one form of conversation."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from common.console import UserError, excerpt
+from common.records import Row
+from common.settings import BaseSettings
+
+Message = dict[str, Any]  # role and content; perhaps tool_calls, weight, name, tool_call_id, reasoning_content
+
+ROLES = {
+    **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["user", "human"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model", "function_call"], "assistant"),
+    **dict.fromkeys(["tool", "function", "observation", "ipython"], "tool"),
+}
+TURNS = ("messages", "conversations", "conversation")
+PROMPTS = ("instruction", "prompt", "question", "query", "input")
+RESPONSES = ("output", "response", "answer", "completion")
+
+
+@dataclass(kw_only=True)
+class FieldSettings(BaseSettings):
+    messages_field: str | None = None  # the field with the list of turns; None: messages or conversations
+    prompt_field: str | None = None  # the user's text; None: instruction, prompt, question, query or input
+    response_field: str | None = None  # the reply; None: output, response, answer or completion
+    system_field: str = "system"  # the system prompt, where a row has one
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    tools: list[dict] | None = None
+
+
+class _Malformed(Exception):
+    """What is wrong with a row. `parse` adds where it stands."""
+
+
+def parse(row: Row, cfg: FieldSettings) -> Conversation:
+    try:
+        fields = {"messages": row.value} if isinstance(row.value, list) else lowered(row.fields())
+        messages = _turns(fields, cfg)
+        system = _text(fields.get(cfg.system_field.lower()), "system prompt")
+        if system and [message["role"] for message in messages[:1]] != ["system"]:
+            messages.insert(0, {"role": "system", "content": system})
+        tools = [_tool(tool) for tool in _list(fields.get("tools") or fields.get("functions"), "tools")]
+    except _Malformed as problem:
+        raise UserError(f"{row.where}: {problem}: {excerpt(row.value, 160)}") from None
+    row.valid_text(json.dumps([messages, tools], ensure_ascii=False, default=str))
+    return Conversation(messages, tools or None)
+
+
+def lowered(fields: dict) -> dict[str, Any]:
+    return {str(name).strip().lower(): value for name, value in fields.items()}
+
+
+def _choose(fields: dict[str, Any], given: str | None, usual: tuple[str, ...]) -> str | None:
+    """Of the names that the row has, the first that is filled. A table gives each row the columns of all."""
+    if given and given.lower() not in fields:
+        raise _Malformed(f"no field '{given}' among {list(fields)}")
+    present = [given.lower()] if given else [name for name in usual if name in fields]
+    return next((name for name in present if fields[name] not in (None, "", [])), present[0] if present else None)
+
+
+def _turns(fields: dict[str, Any], cfg: FieldSettings) -> list[Message]:
+    turns = _choose(fields, cfg.messages_field, TURNS)
+    prompt, response = _choose(fields, cfg.prompt_field, PROMPTS), _choose(fields, cfg.response_field, RESPONSES)
+    if turns and not (prompt and response and (cfg.prompt_field or cfg.response_field or not fields[turns])):
+        return [_message(turn) for turn in _list(fields[turns], turns)]
+    if not (prompt and response):
+        hint = "Name them with --messages_field, or --prompt_field and --response_field"
+        raise _Malformed(f"no conversation in the fields {list(fields)}. {hint}")
+
+    messages = []
+    for pair in _list(fields.get("history"), "history"):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise _Malformed("history must be a list of [prompt, response] pairs")
+        messages += _as_turns(pair[0], "user") + _as_turns(pair[1], "assistant")
+    question = fields[prompt]
+    if prompt != "input" and not cfg.prompt_field:  # Alpaca's input, Dolly's context
+        for extra in filter(str.strip, (_text(fields.get(name), name) for name in ("input", "context"))):
+            question = f"{_text(question, prompt)}\n\n{extra}"
+    return messages + _as_turns(question, "user") + _as_turns(fields[response], "assistant")
+
+
+def _as_turns(value: Any, role: str) -> list[Message]:
+    """A prompt or a response may itself be a list of turns."""
+    if isinstance(value, list) and all(isinstance(turn, dict) and "type" not in turn for turn in value):
+        return [_message(turn) for turn in value]
+    return [{"role": role, "content": _text(value, f"{role}'s text")}]
+
+
+def _message(turn: Any) -> Message:
+    if not isinstance(turn, dict):
+        raise _Malformed(f"a turn must be an object with a role and content, not {excerpt(turn)}")
+    turn = lowered(turn)
+    speaker = str(turn.get("role") or turn.get("from")).strip().lower()
+    if speaker not in ROLES:
+        raise _Malformed(f"the role '{speaker}' is none of {', '.join(ROLES)}")
+    name = _choose(turn, None, ("content", "value", "text"))
+    content, calls = turn.get(name or ""), turn.get("tool_calls") or turn.get("function_call")
+    if speaker == "function_call":
+        content, calls = None, content
+    elif not name and not calls:
+        raise _Malformed(f"the {speaker} turn has no content")
+    if ROLES[speaker] == "tool" and isinstance(content, dict):
+        content = json.dumps(content, ensure_ascii=False)
+
+    message: Message = {"role": ROLES[speaker], "content": _text(content, "content")}
+    message |= {key: _text(turn[key], key) for key in ("name", "tool_call_id", "reasoning_content") if turn.get(key)}
+    if calls := _list(calls, "tool_calls"):
+        message["tool_calls"] = [_call(call) for call in calls]
+    if (weight := turn.get("weight")) is not None:
+        if not isinstance(weight, int | float) or not 0 <= weight <= 1000:
+            raise _Malformed(f"weight must be a number from 0 to 1000, not {weight!r}")
+        message["weight"] = float(weight)
+    return message
+
+
+def _text(value: Any, what: str) -> str:
+    if isinstance(value, list) and all(isinstance(part, dict) for part in value):  # OpenAI's content parts
+        if others := {str(part.get("type")) for part in value} - {"text"}:
+            raise _Malformed(f"content of the type {', '.join(others)} is not supported")
+        return "".join(_text(part.get("text"), what) for part in value)
+    if isinstance(value, dict | list | bytes):
+        raise _Malformed(f"the {what} must be text, not {excerpt(value)}")
+    missing = value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN for a gap
+    return "" if missing else str(value)
+
+
+def _decoded(value: Any, what: str) -> Any:
+    """Nested data often comes as a JSON string: in a CSV cell, in ShareGPT, in OpenAI's arguments."""
+    try:
+        return json.loads(value.strip() or "null") if isinstance(value, str) else value
+    except json.JSONDecodeError as error:
+        raise _Malformed(f"{what} is not valid JSON ({error.msg})") from None
+
+
+def _list(value: Any, what: str) -> list:
+    value = _decoded(value, what)
+    if not isinstance(value, list | dict | None):
+        raise _Malformed(f"{what} must be a list")
+    return [value] if isinstance(value, dict) else value or []
+
+
+def _function(item: Any, what: str) -> dict:
+    function = item.get("function", item) if isinstance(item, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise _Malformed(f"{what} needs a name")
+    return function
+
+
+def _tool(tool: Any) -> dict:
+    return {"type": "function", "function": _function(tool, "a tool")}
+
+
+def _call(call: Any) -> dict:
+    function = _function(call, "a tool call")
+    arguments = _decoded(function.get("arguments"), "a tool call's arguments") or {}
+    identity = {"id": call["id"]} if call.get("id") else {}
+    return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -1,0 +1,111 @@
+"""Translating between our `ModelConfig` and the `config.json` of Llama and Qwen."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from common.console import UserError
+from model import Architecture, ModelConfig
+
+CLASSES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe", "flatlm": "Flatlm"}
+NAMES = {  # ours, and theirs
+    "vocab_size": "vocab_size",
+    "seq_len": "max_position_embeddings",
+    "dim": "hidden_size",
+    "n_layer": "num_hidden_layers",
+    "n_head": "num_attention_heads",
+    "n_kv_head": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "hidden_dim": "intermediate_size",
+    "tie_embeddings": "tie_word_embeddings",
+    "norm_eps": "rms_norm_eps",
+    "rope_theta": "rope_theta",
+}
+MOE_NAMES = {"n_experts": "num_experts", "experts_per_token": "num_experts_per_tok"}
+FIXED = {  # settings of theirs for which model.py has only this value
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "use_sliding_window": False,
+    "partial_rotary_factor": 1.0,
+    "rope_interleaved": False,
+    "quantization_config": None,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
+}
+LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+
+
+def _own_fields() -> list[dataclasses.Field]:
+    """Config fields that no stock model has a name for. Those that a user adds to model.py land here."""
+    known = {*NAMES, *MOE_NAMES, "rope_scaling", "dropout"}
+    return [field for field in dataclasses.fields(ModelConfig) if field.name not in known]
+
+
+def model_type(config: ModelConfig) -> str:
+    """The stock model that computes the same, or `flatlm`, which other tools refuse."""
+    extras = [field for field in _own_fields() if field.name not in ("qk_norm", "qkv_bias")]
+    if any(getattr(config, field.name) != field.default for field in extras):
+        return "flatlm"
+    stock = {(False, False, False): "llama", (False, True, False): "qwen2"}
+    stock |= {(True, False, False): "qwen3", (True, False, True): "qwen3_moe"}
+    return stock.get((config.qk_norm, config.qkv_bias, config.n_experts > 0), "flatlm")
+
+
+def to_hf(config: ModelConfig) -> dict[str, Any]:
+    kind = model_type(config)
+    spec = {"architectures": [f"{CLASSES[kind]}ForCausalLM"], "model_type": kind, "hidden_act": "silu"}
+    spec |= {theirs: getattr(config, ours) for ours, theirs in NAMES.items()}
+    if config.rope_scaling:
+        spec["rope_scaling"] = {"rope_type": "llama3", **config.rope_scaling}  # type: ignore[assignment]
+    if config.n_experts:
+        spec |= {theirs: getattr(config, ours) for ours, theirs in MOE_NAMES.items()}
+        spec |= {"moe_intermediate_size": config.hidden_dim, "norm_topk_prob": config.experts_per_token > 1}  # type: ignore[dict-item]
+    if kind == "flatlm":
+        spec |= {field.name: getattr(config, field.name) for field in _own_fields()}
+    return spec
+
+
+def from_hf(spec: dict[str, Any], origin: Path) -> ModelConfig:
+    def refuse(name: str, value: object) -> UserError:
+        return UserError(f"{origin}: {name}={value!r} is not supported")
+
+    kind = spec.get("model_type")
+    if kind not in CLASSES:
+        raise UserError(f"{refuse('model_type', kind)}; it must be one of {', '.join(CLASSES)}")
+    # transformers 4 has rope_theta and rope_scaling; transformers 5 has both in rope_parameters.
+    rope = (spec.get("rope_parameters") or {}) | (spec.get("rope_scaling") or {})
+    spec = spec | {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    for name, value in FIXED.items():
+        if spec.get(name) not in (value, None):
+            raise refuse(name, spec[name])
+    if set(spec.get("layer_types") or []) - {"full_attention"}:
+        raise refuse("layer_types", spec["layer_types"])
+
+    values = {"qk_norm": kind.startswith("qwen3"), "qkv_bias": kind == "qwen2", "head_dim": 128 * (kind == "qwen3")}
+    values |= {ours: spec[theirs] for ours, theirs in NAMES.items() if spec.get(theirs) is not None}
+    if kind == "flatlm":
+        values |= {field.name: spec[field.name] for field in _own_fields() if field.name in spec}
+    try:
+        if (rope_type := rope.get("rope_type", rope.get("type", "default"))) == "llama3":
+            values["rope_scaling"] = {name: rope[name] for name in LLAMA3_ROPE}
+        elif rope_type != "default":
+            raise refuse("rope_type", rope_type)
+        if experts := spec.get("num_experts", spec.get("num_local_experts")):
+            top_k = spec["num_experts_per_tok"]
+            values |= {"n_experts": experts, "experts_per_token": top_k, "hidden_dim": spec["moe_intermediate_size"]}
+            if spec.get("norm_topk_prob", False) != (top_k > 1):
+                raise refuse(f"num_experts_per_tok={top_k} with norm_topk_prob", top_k == 1)
+        return ModelConfig(**values)
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{origin} is incomplete or inconsistent: {error}") from error
+
+
+def new_config(cfg: Architecture, vocab_size: int, **more: Any) -> ModelConfig:
+    shape = {field.name: getattr(cfg, field.name) for field in dataclasses.fields(Architecture)}
+    # GPUs are much faster on a large vocabulary when it is padded, as GPT-2's 50,257 to 50,304.
+    padding = -vocab_size % 64 if vocab_size > 2**15 else 0
+    try:
+        return ModelConfig(vocab_size=vocab_size + padding, **shape, **more)
+    except ValueError as error:
+        raise UserError(str(error)) from error

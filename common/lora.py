@@ -1,0 +1,172 @@
+"""Training part of a model: LoRA (Hu et al. 2021), and freezing by name.
+
+Adapted layers keep their `weight` under its name, and add parameters named `lora_*`.
+"""
+
+import fnmatch
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common import files, tensors
+from common.console import UserError
+from common.settings import BaseSettings
+from model import Transformer
+
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+@dataclass(kw_only=True)
+class LoraSettings(BaseSettings):
+    lora_rank: int = 0  # train adapters of this rank on a frozen model; 0: train the model itself
+    lora_alpha: float | None = None  # an adapter is scaled by lora_alpha / lora_rank; None: twice the rank
+    lora_targets: list[str] = field(default_factory=PROJECTIONS.copy)  # the layers that get adapters
+    freeze: list[str] = field(default_factory=list)  # do not train parameters whose names hold these; * matches any
+
+
+class _WideningMatmul(torch.autograd.Function):
+    """x @ weight.T for a frozen weight in half precision. Autograd would keep its widened copy."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        return x @ weight.to(x.dtype).T
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad @ ctx.saved_tensors[0].to(grad.dtype), None
+
+
+class Frozen(nn.Module):
+    def __init__(self, base: nn.Module) -> None:
+        super().__init__()
+        self.weight: Any = base.weight
+        self.bias: Any = getattr(base, "bias", None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dtype == self.weight.dtype or torch.is_autocast_enabled(x.device.type):
+            return F.linear(x, self.weight, self.bias)
+        y = _WideningMatmul.apply(x, self.weight)
+        return y if self.bias is None else y + self.bias
+
+    def delta(self, adapter: dict[str, Tensor]) -> Tensor | float:
+        """What the adapter, given as its whole parameters, adds to the weight."""
+        return 0.0
+
+
+class LoraLinear(Frozen):
+    def __init__(self, base: nn.Linear, rank: int, alpha: float) -> None:
+        super().__init__(base)
+        self.scale = alpha / rank
+        bound = 1 / math.sqrt(base.in_features)
+        self.lora_A = nn.Parameter(torch.empty(rank, base.in_features).uniform_(-bound, bound))
+        self.lora_B = nn.Parameter(torch.zeros(base.out_features, rank))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = super().forward(x)
+        return torch.addmm(y.flatten(0, -2), x.flatten(0, -2) @ self.lora_A.T, self.lora_B.T, alpha=self.scale).view_as(
+            y
+        )
+
+    def delta(self, adapter: dict[str, Tensor]) -> Tensor:
+        return self.scale * adapter["lora_B"] @ adapter["lora_A"]
+
+
+class TokenRows(Frozen):
+    """An embedding or head in which only a few tokens' rows train: chat markers that the base may never have seen."""
+
+    def __init__(self, base: nn.Module, ids: list[int], rows: nn.Parameter) -> None:
+        super().__init__(base)
+        self.ids, self.lora_rows = ids, rows
+
+    def forward(self, x: Tensor) -> Tensor:
+        ids = torch.tensor(self.ids, device=x.device)
+        if x.is_floating_point():  # as the head
+            logits = super().forward(x)
+            return logits.index_add(-1, ids, F.linear(x, self.lora_rows.type_as(x)).type_as(logits))
+        return F.embedding(x, self.weight).float() + (x[..., None] == ids).float() @ self.lora_rows.float()
+
+    def delta(self, adapter: dict[str, Tensor]) -> Tensor:
+        delta = adapter["lora_rows"].new_zeros(self.weight.shape)
+        delta[self.ids] = adapter["lora_rows"]
+        return delta
+
+
+def attach(model: Transformer, cfg: LoraSettings, base_name: str, base_dtype: torch.dtype, tokens: list[int]) -> None:
+    """Freeze a model whose weights are still to be read, and give it adapters."""
+    for parameter in model.requires_grad_(False).parameters():
+        if parameter.ndim == 2:
+            parameter.data = torch.empty_like(parameter, dtype=base_dtype)
+    alpha = 2.0 * cfg.lora_rank if cfg.lora_alpha is None else cfg.lora_alpha
+    layers = {name: module for name, module in model.model.named_modules() if isinstance(module, nn.Linear)}
+    kinds = {name.rpartition(".")[2] for name in layers}
+    if not cfg.lora_targets or set(cfg.lora_targets) - kinds:
+        raise UserError(f"lora_targets={cfg.lora_targets} must be chosen from {', '.join(sorted(kinds))}")
+    for name, layer in layers.items():
+        targeted = name.rpartition(".")[2] in cfg.lora_targets
+        model.model.set_submodule(name, LoraLinear(layer, cfg.lora_rank, alpha) if targeted else Frozen(layer))
+
+    tied = model.config.tie_embeddings
+    rows = [nn.Parameter(torch.zeros(len(tokens), model.config.dim)) for _ in range(1 if tied else 2)]
+    model.set_submodule("model.embed_tokens", TokenRows(model.model.embed_tokens, tokens, rows[0]))
+    model.set_submodule("lm_head", TokenRows(model.lm_head, tokens, rows[-1]))
+    model.adapter_config = {  # type: ignore[assignment]
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base_name,
+        "r": cfg.lora_rank,
+        "lora_alpha": alpha,
+        "target_modules": cfg.lora_targets,
+        "trainable_token_indices": tokens if tied else {"embed_tokens": tokens, "lm_head": tokens},
+    }
+
+
+def freeze(model: nn.Module, patterns: list[str]) -> None:
+    named = dict(model.named_parameters(remove_duplicate=False))
+    for pattern in patterns:
+        matches = fnmatch.filter(named, f"*{pattern}*")
+        if not matches:
+            raise UserError(f"freeze: '{pattern}' matches no parameter. They have names like {', '.join([*named][:3])}")
+        for name in matches:
+            named[name].requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in named.values()):
+        raise UserError(f"freeze={patterns} leaves nothing to train")
+
+
+def attached(model: nn.Module) -> bool:
+    return hasattr(model, "adapter_config")
+
+
+def parameters(module: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in module.named_parameters() if "lora_" in name}
+
+
+@torch.no_grad()
+def merged(model: nn.Module, name: str, weight: Tensor) -> Tensor:
+    """One of a model's weights, with its adapter if it has one."""
+    path, _, kind = name.rpartition(".")
+    layer = model.get_submodule(path)
+    if kind != "weight" or not isinstance(layer, Frozen):
+        return weight
+    return weight.float() + layer.delta(parameters(layer))
+
+
+def save_adapter(folder: Path, model: nn.Module) -> None:
+    """In PEFT's format, which stores the trained token rows whole, not as changes."""
+    stored = {}
+    for name, parameter in parameters(model).items():
+        path, _, kind = name.rpartition(".")
+        layer = model.get_submodule(path)
+        if isinstance(layer, TokenRows):
+            rows = layer.weight[layer.ids].float() + parameter
+            stored[f"base_model.model.{path}.token_adapter.trainable_tokens_delta"] = rows
+        else:
+            stored[f"base_model.model.{path}.{kind}.weight"] = parameter
+    folder.mkdir()
+    tensors.save(folder, "adapter_model", stored.items(), shard_bytes=math.inf)
+    files.write_json(folder / "adapter_config.json", model.adapter_config)

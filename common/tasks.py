@@ -1,0 +1,96 @@
+"""Benchmark rows, in their common layouts, as questions. Prompts and scores follow lm-evaluation-harness."""
+
+import math
+import re
+import statistics
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from common.console import UserError, excerpt
+from common.conversations import PROMPTS, RESPONSES, TURNS, lowered
+from common.records import Row
+from common.tokenizer import Tokenizer
+
+_NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?")
+
+
+class Question(NamedTuple):
+    prompt: str
+    options: list[str]  # for a last word or an exact answer, only the right one
+    gold: int = 0
+
+
+def detect(row: Row, text_field: str) -> str:
+    """The task that a row's fields suggest."""
+    fields = lowered(row.fields()) if not isinstance(row.value, str | list) else {}
+    if isinstance(row.value, str) or text_field.lower() in fields:
+        return "text"
+    if "choices" in fields or "sol1" in fields:
+        return "choice"
+    if "continuation" in fields:
+        return "last_word"
+    if "####" in str(fields.get("answer")):
+        return "exact"
+    is_pair = fields.keys() & PROMPTS and fields.keys() & RESPONSES
+    return "chat" if isinstance(row.value, list) or fields.keys() & TURNS or is_pair else "text"
+
+
+def _text(row: Row, *names: str) -> str:
+    fields = lowered(row.fields())
+    value = next((fields[name] for name in names if name in fields), None)
+    if not isinstance(value, str | int | float) or not str(value).strip():
+        raise UserError(f"{row.where}: expected text in {' or '.join(names)}: {excerpt(row.value, 160)}")
+    return row.valid_text(str(value))
+
+
+def choice(row: Row) -> Question:
+    """query, choices and gold; or ARC's or PIQA's own fields."""
+    fields = lowered(row.fields())
+    options: Any = [fields.get("sol1"), fields.get("sol2")] if "sol1" in fields else fields.get("choices")
+    gold = _text(row, "gold", "answerkey", "label", "answer").strip()
+    labels: list[str] = []
+    if isinstance(options, dict):
+        options, labels = options.get("text"), [str(label) for label in options.get("label", [])]
+    if not isinstance(options, list) or len(options) < 2 or not all(isinstance(o, str) and o for o in options):
+        raise UserError(f"{row.where}: choices must be a list of two or more texts: {excerpt(row.value, 160)}")
+    labels = labels or [str(i) if gold.isdecimal() else chr(ord("A") + i) for i in range(len(options))]
+    if gold not in labels:
+        raise UserError(f"{row.where}: the right answer '{gold}' is none of {', '.join(labels)}")
+    question = _text(row, "query", "question", "goal").removeprefix("Question: ").removesuffix("\nAnswer:")
+    return Question(f"Question: {question.removesuffix(chr(10))}\nAnswer:", options, labels.index(gold))
+
+
+def last_word(row: Row) -> Question:
+    """context and continuation, or a text whose last word is asked for."""
+    if "continuation" in lowered(row.fields()):
+        return Question(_text(row, "context"), [_text(row, "continuation").lstrip(" ")])
+    context, _, word = _text(row, "text").rpartition(" ")
+    return Question(context, [word])
+
+
+def exact(row: Row) -> Question:
+    """question and answer. Of a worked answer, as in GSM8K, only what follows #### counts."""
+    return Question(_text(row, *PROMPTS), [_text(row, *RESPONSES).rpartition("####")[2].strip()])
+
+
+def continuation_ids(tokenizer: Tokenizer, context: str, option: str) -> tuple[list[int], int]:
+    """The ids of a context with an option after it, and how many belong to the context."""
+    prefix = tokenizer.prefix if context.strip() else tokenizer.prefix or [tokenizer.eos_id]
+    ids = prefix + tokenizer.encode(f"{context} {option}")
+    return ids, min(len(ids) - 1, len(prefix) + len(tokenizer.encode(context.rstrip())))
+
+
+def is_right(completion: str, answer: str) -> bool:
+    """A number is right if it is the first after ####, or else the last one written. Other text must match."""
+    completion = completion.partition("\nQuestion:")[0]  # a base model goes on to ask itself the next
+    before, marked, after = completion.partition("####")
+    if not _NUMBER.fullmatch(answer):
+        line = (after if marked else before).strip().partition("\n")[0]
+        return line.rstrip(". ").casefold() == answer.rstrip(". ").casefold()
+    numbers = _NUMBER.findall(after)[:1] or _NUMBER.findall(before)[-1:]
+    return any(Decimal(number.replace(",", "")) == Decimal(answer.replace(",", "")) for number in numbers)
+
+
+def mean_and_error(name: str, values: list[float]) -> dict[str, float | None]:
+    error = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
+    return {name: statistics.fmean(values), f"{name}_stderr": error}

@@ -1,0 +1,107 @@
+"""Running a chat template in Jinja's sandbox, as transformers does, and noting what each message became."""
+
+import json
+import re
+import uuid
+from datetime import datetime
+from typing import Any
+
+import jinja2
+from jinja2 import nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from common.console import UserError
+from common.conversations import Conversation
+
+CHATML = (
+    r"{%- for message in messages %}"
+    r"{{- '<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>\n' }}"
+    r"{%- endfor %}"
+    r"{%- if add_generation_prompt %}{{- '<|im_start|>assistant\n' }}{%- endif %}"
+)
+
+# Put before a template that knows no tools, this writes them into plain turns. It is part of the template,
+# so other programs render what was trained. A conversation without tools comes out as before.
+TOOLS_AS_TEXT = r"""{%- set plain = namespace(turns=[], text='', listing='') %}
+{%- if tools %}
+    {%- set plain.listing = 'Call one of these tools by writing its name and arguments as JSON in <tool_call> tags:' %}
+    {%- for tool in tools %}{% set plain.listing = plain.listing + '\n' + (tool | tojson) %}{% endfor %}
+    {%- if messages[0]['role'] != 'system' %}
+        {%- set plain.turns = [{'role': 'system', 'content': plain.listing}] %}
+    {%- endif %}
+{%- endif %}
+{%- for turn in messages %}
+    {%- set plain.text = turn['content'] or '' %}
+    {%- if loop.first and turn['role'] == 'system' and tools %}
+        {%- set plain.text = plain.text + '\n\n' + plain.listing %}
+    {%- elif turn['role'] == 'tool' %}
+        {%- set plain.text = '<tool_response>\n' + plain.text + '\n</tool_response>' %}
+    {%- endif %}
+    {%- for call in turn['tool_calls'] or [] %}
+        {%- set body = {'name': call['function']['name'], 'arguments': call['function']['arguments']} | tojson %}
+        {%- set plain.text = (plain.text + '\n' if plain.text else '') + '<tool_call>\n' + body + '\n</tool_call>' %}
+    {%- endfor %}
+    {%- set role = 'user' if turn['role'] == 'tool' else turn['role'] %}
+    {%- set plain.turns = plain.turns + [{'role': role, 'content': plain.text, 'number': turn['number']}] %}
+{%- endfor %}
+{%- set messages = plain.turns %}
+"""
+
+_MARK = uuid.uuid4().hex  # no text holds it
+
+
+def _mark(item: Any, opens: bool) -> str:
+    number = item.get("number") if isinstance(item, dict) else None
+    return f"{_MARK}{number if opens else ''};" if isinstance(number, int) else ""
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=str, **options)  # Jinja's own escapes HTML
+
+
+def _raise(message: str) -> None:
+    raise jinja2.TemplateError(message)
+
+
+class Template:
+    """Each loop over messages is made to mark where a pass begins and ends.
+
+    So the mask needs no search for role tokens, and holds for templates that rewrite earlier turns.
+    """
+
+    def __init__(self, source: str, variables: dict[str, str]) -> None:
+        self.source = source
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        sandbox.filters |= {"tojson": _to_json, "flatlm_mark": _mark}
+        sandbox.globals |= {"raise_exception": _raise, "strftime_now": datetime.now().strftime, **variables}
+        # transformers' own tag for marking replies, which changes no text.
+        source = re.sub(r"({%-?\s*)generation(\s*-?%})", r"\1if true\2", source)
+        source = re.sub(r"({%-?\s*)endgeneration(\s*-?%})", r"\1endif\2", source)
+        try:
+            tree = sandbox.parse(source)
+            for loop in list(tree.find_all(nodes.For)):
+                if isinstance(loop.target, nodes.Name):
+                    item = nodes.Name(loop.target.name, "load")
+                    marks = [nodes.Filter(item, "flatlm_mark", [nodes.Const(x)], [], None, None) for x in (True, False)]
+                    loop.body = [nodes.Output(marks[:1]), *loop.body, nodes.Output(marks[1:])]
+            self._compiled = sandbox.from_string(tree.set_lineno(1).set_environment(sandbox))
+        except jinja2.TemplateError as error:
+            raise UserError(f"the chat template is not valid Jinja: {error}") from error
+
+    def render(self, conversation: Conversation, add_generation_prompt: bool) -> list[tuple[int | None, str]]:
+        """The text in pieces, each with the number of the message that it came from, if any."""
+        messages = [message | {"number": number} for number, message in enumerate(conversation.messages)]
+        try:
+            text = self._compiled.render(
+                messages=messages, tools=conversation.tools, add_generation_prompt=add_generation_prompt
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise UserError(f"the chat template refuses this conversation ({error})") from error
+        parts = ["", *re.split(rf"{_MARK}(\d*);", text)]
+        return [
+            (int(number) if number else None, piece)
+            for number, piece in zip(parts[::2], parts[1::2], strict=True)
+            if piece
+        ]

@@ -1,0 +1,18 @@
+# Teach the model that config/small.py made to answer and stop, in about a minute on two CPU cores.
+# Without --data, the questions are about your Python's standard library, and the answers its docstrings.
+from common.stdlib import docstring_chats
+
+init_from = "out/small"
+data = docstring_chats
+out_dir = "out/sft"
+
+seq_len = 256
+optimizer = "muon"
+lr = 0.01  # the base is small and barely trained, so it has little to forget
+batch_size = 32
+epochs = 3
+
+log_every = 25
+eval_every = 100
+sample_prompts = ["What does os.walk do?"]
+max_new_tokens = 80

@@ -1,0 +1,15 @@
+# Turn SmolLM2-135M into a chat model. Give your conversations as --data=...
+# It fits two CPU cores or any GPU; --lora_rank=16 trains adapters instead, in less memory.
+init_from = "HuggingFaceTB/SmolLM2-135M"
+out_dir = "out/smollm2-chat"
+
+seq_len = 2048
+batch_size = 16
+epochs = 1
+val_fraction = 0.05
+
+log_every = 5
+eval_every = 100
+save_every = 100
+sample_prompts = ["Name three primary colours."]
+max_new_tokens = 80

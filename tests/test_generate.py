@@ -1,0 +1,102 @@
+import io
+
+import pytest
+import torch
+import transformers
+from helpers import call, random_model
+from hypothesis import given
+from hypothesis import strategies as st
+
+from common import sampling
+from common.console import UserError
+from common.sampling import PromptCache, SamplingSettings
+from model import Transformer
+
+GREEDY = SamplingSettings(temperature=0, max_new_tokens=8)
+PROMPTS = st.lists(st.lists(st.integers(0, 296), min_size=1, max_size=9), min_size=1, max_size=4)
+
+
+def tokens(model, tokenizer, prompts, cfg=GREEDY, cache=None):
+    steps = sampling.generate(model, tokenizer, prompts, cfg, torch.Generator().manual_seed(0), cache)
+    return [[token for token in row if token is not None] for row in zip(*steps, strict=True)]
+
+
+@given(PROMPTS)
+@torch.no_grad()
+def test_a_batch_of_unequal_prompts_gives_what_each_gives_alone_without_a_cache(bpe, prompts):
+    model = random_model()
+    for prompt, row in zip(prompts, tokens(model, bpe, prompts), strict=True):
+        assert row == model(torch.tensor([prompt + row[:-1]]))[0, len(prompt) - 1 :].argmax(dim=-1).tolist()
+        assert bpe.eos_id not in row[:-1] and (len(row) == 8 or row[-1] == bpe.eos_id)
+
+
+@given(PROMPTS)
+def test_a_kept_cache_changes_nothing(bpe, prompts):
+    model, cache, text = random_model(seq_len=20), PromptCache(2), []
+    for prompt in prompts:
+        text = text[: len(text) - prompt[0] % 3] + prompt  # templates may rewrite the end of the history
+        (row,) = tokens(model, bpe, [text], cache=cache)
+        assert [row] == tokens(model, bpe, [text])
+        text += row
+
+
+@pytest.mark.parametrize(
+    "settings", [{"top_k": 5}, {"top_p": 0.6}, {"top_k": 20, "top_p": 0.7, "repetition_penalty": 3.0}], ids=str
+)
+def test_the_distribution_is_that_of_transformers(settings):
+    cfg = SamplingSettings(**{"top_k": None, "temperature": 0.7} | settings)
+    logits = torch.randn(1, 40, generator=torch.Generator().manual_seed(0))
+    seen = logits.topk(2).indices
+    expected = transformers.RepetitionPenaltyLogitsProcessor(float(cfg.repetition_penalty))(seen, logits) / 0.7
+    for warper in (transformers.TopKLogitsWarper(cfg.top_k or 40), transformers.TopPLogitsWarper(cfg.top_p)):
+        expected = warper(seen, expected)
+    drawn = sampling.pick(logits.repeat(20_000, 1), seen.repeat(20_000, 1), cfg, torch.Generator().manual_seed(0))
+    shares = drawn.bincount(minlength=40) / 20_000
+    assert torch.equal(shares > 0, expected[0].isfinite())
+    torch.testing.assert_close(shares, expected[0].softmax(dim=0), atol=0.012, rtol=0)
+
+
+def test_padding_ids_are_never_sampled(bpe):
+    cfg = SamplingSettings(temperature=5, top_k=None, max_new_tokens=20)
+    assert max(max(row) for row in tokens(random_model(vocab_size=3000), bpe, [[1]] * 8, cfg)) < bpe.size
+
+
+def test_streaming_gives_whole_characters(bpe):
+    ids = bpe.encode("a🙂語b")
+    assert len(ids) > 6 and list(sampling.stream_text(bpe, bpe.encode("x"), ids)) == ["a", "🙂", "語", "b"]
+
+
+def test_a_seed_repeats_samples_that_run_past_the_context(base_run, capsys):
+    outputs = []
+    for seed in (1, 1, 2):
+        call("generate", init_from=base_run, prompt="the cat", seed=seed, num_samples=2, max_new_tokens=90, top_k=3)
+        outputs.append(capsys.readouterr().out)
+    first, second = outputs[0].split("---\n")
+    assert outputs[0] == outputs[1] != outputs[2] and first != second
+    assert second.startswith("the cat") and second.splitlines()[-3].endswith(("a bird.", "the sea!", "us."))
+
+
+def test_several_prompts_get_the_template(chat_run, capsys):
+    call("generate", init_from=chat_run, prompts=["the cat likes likes", "小明"], temperature=0)
+    assert capsys.readouterr().out == "a bird.\n---\nus.\n"
+
+
+def test_chat_keeps_its_cache_between_turns(chat_run, capsys, monkeypatch, tmp_path):
+    starts, original = [], Transformer.forward
+
+    def spy(self, inputs, cache=None):
+        self.config.seq_len = 1000
+        starts.extend([cache.length] if cache and inputs.size(1) > 1 else [])
+        return original(self, inputs, cache=cache)
+
+    monkeypatch.setattr(Transformer, "forward", spy)
+    monkeypatch.setattr("sys.stdin", io.StringIO("a dog\n\nthe cat\n/reset\nthe cat\n"))
+    call("generate", init_from=chat_run, chat=True, temperature=0, max_new_tokens=10)
+    replies = capsys.readouterr().out.splitlines()
+    assert (replies[0], replies[-1]) == ("the sea!", "a bird.")
+    assert starts[0] == 0 < starts[2] < 8 and starts[1] > 18
+
+
+def test_chat_on_a_base_model_is_refused(base_run):
+    with pytest.raises(UserError, match="not trained to chat"):
+        call("generate", init_from=base_run, chat=True)
