@@ -127,6 +127,19 @@ def rotate(x: Tensor, layout: Layout) -> Tensor:
     return torch.addcmul(x * layout.cos, swapped, layout.sin).type_as(x)
 
 
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        weight, width, height = self.weight, self.in_features, self.out_features
+        few_rows = x.is_cpu and not torch.is_grad_enabled() and 0 < x.numel() <= 64 * width
+        if not few_rows or height % 32:
+            return F.linear(x, weight, self.bias)
+        # For the few rows of decoding, BLAS is much slower on the whole weight than on a batch of small slabs.
+        slabs = weight.view(-1, 32, width).mT
+        y = torch.bmm(x.reshape(-1, width).expand(height // 32, -1, -1), slabs)
+        y = y.transpose(0, 1).reshape(*x.shape[:-1], height)
+        return y if self.bias is None else y.add_(self.bias)
+
+
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         if x.is_cpu and x.requires_grad and not torch.compiler.is_compiling():
@@ -157,10 +170,10 @@ class Attention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.head_dim = head_dim = config.head_dim
-        self.q_proj = nn.Linear(config.dim, config.n_head * head_dim, bias=config.qkv_bias)
-        self.k_proj = nn.Linear(config.dim, config.n_kv_head * head_dim, bias=config.qkv_bias)
-        self.v_proj = nn.Linear(config.dim, config.n_kv_head * head_dim, bias=config.qkv_bias)
-        self.o_proj = nn.Linear(config.n_head * head_dim, config.dim, bias=False)
+        self.q_proj = Linear(config.dim, config.n_head * head_dim, bias=config.qkv_bias)
+        self.k_proj = Linear(config.dim, config.n_kv_head * head_dim, bias=config.qkv_bias)
+        self.v_proj = Linear(config.dim, config.n_kv_head * head_dim, bias=config.qkv_bias)
+        self.o_proj = Linear(config.n_head * head_dim, config.dim, bias=False)
         self.q_norm = RMSNorm(head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
 
@@ -182,14 +195,16 @@ class Attention(nn.Module):
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
     """Attention from (B, H, T, head_dim) to (B, T, H, head_dim)."""
+    B, H, T, head_dim = q.shape
+    if T == 1:  # the newest token sees every key, and heads that share their keys can go as one sequence
+        return F.scaled_dot_product_attention(q.reshape(B, k.size(1), -1, head_dim), k, v, mask).reshape(B, 1, H, -1)
     if q.is_cuda and (mask is not None or q.dtype != torch.bfloat16):
         # Where flash attention may not apply, the memory-efficient kernel does, but not on grouped heads.
-        k, v = (t.repeat_interleave(q.size(1) // t.size(1), dim=1) for t in (k, v))
-    causal = mask is None and q.size(2) > 1  # a single query is the newest token, and sees every key
+        k, v = (t.repeat_interleave(H // t.size(1), dim=1) for t in (k, v))
     if q.is_cpu and q.requires_grad and torch.is_autocast_enabled("cpu"):
         with torch.autocast("cpu", enabled=False):  # a CPU's half-precision backward is several times slower
             return attend(q.float(), k.float(), v.float(), mask)
-    y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=q.size(1) != k.size(1))
+    y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=k.size(1) != H)
     return y.transpose(1, 2)
 
 
@@ -198,9 +213,9 @@ class MLP(nn.Module):
 
     def __init__(self, dim: int, hidden_dim: int) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(dim, hidden_dim, bias=False)
-        self.up_proj = nn.Linear(dim, hidden_dim, bias=False)
-        self.down_proj = nn.Linear(hidden_dim, dim, bias=False)
+        self.gate_proj = Linear(dim, hidden_dim, bias=False)
+        self.up_proj = Linear(dim, hidden_dim, bias=False)
+        self.down_proj = Linear(hidden_dim, dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
@@ -212,7 +227,7 @@ class MoE(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.top_k = config.experts_per_token
-        self.gate = nn.Linear(config.dim, config.n_experts, bias=False)
+        self.gate = Linear(config.dim, config.n_experts, bias=False)
         self.experts = nn.ModuleList(MLP(config.dim, config.hidden_dim) for _ in range(config.n_experts))
         shared_dim = config.n_shared_experts * config.hidden_dim
         self.shared_expert = MLP(config.dim, shared_dim) if shared_dim else None
@@ -303,7 +318,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.config = config
         self.model = Decoder(config)
-        self.lm_head = nn.Linear(config.dim, config.vocab_size, bias=False)
+        self.lm_head = Linear(config.dim, config.vocab_size, bias=False)
         # Blocks start as the identity and an untied head as the uniform guess, so that high rates
         # are safe from the first step.
         for name, parameter in self.named_parameters():

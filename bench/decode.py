@@ -34,7 +34,9 @@ def main() -> None:
                 ours = torch.tensor(list(generate(model, tokenizer, prompts, cfg, torch.Generator()))).T
                 middle = time.perf_counter()
                 inputs = torch.tensor(prompts)
-                written = theirs.generate(inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=tokens, do_sample=False)
+                written = theirs.generate(
+                    inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=tokens, do_sample=False
+                )
                 ratios.append((time.perf_counter() - middle) / (middle - start))
             same = (ours == written[:, -tokens:]).all(dim=1).sum()
             speed = batch * tokens / (middle - start)

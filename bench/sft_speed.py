@@ -34,7 +34,13 @@ TRL_SETTINGS: dict[str, dict[str, Any]] = {
 def train_ours(args: argparse.Namespace, scratch: Path) -> list[float]:
     import sft
 
-    flags = {"init_from": args.model, "data": args.data, "out_dir": scratch, "lora_rank": args.rank, "batch_size": BATCH}
+    flags = {
+        "init_from": args.model,
+        "data": args.data,
+        "out_dir": scratch,
+        "lora_rank": args.rank,
+        "batch_size": BATCH,
+    }
     flags |= {"epochs": 1, "val_fraction": 0, "log_every": 1, "device": "cpu", "dtype": "float32"}
     sft.main(settings.parse(sft.Settings, [f"--{name}={value}" for name, value in flags.items()]))
     return [json.loads(line)["seconds"] for line in (scratch / "metrics.jsonl").read_text().splitlines()]
