@@ -78,6 +78,7 @@ class Mixture:
     def __post_init__(self) -> None:
         self.train = [Windows(source.train, self.seq_len, self.tokenizer) for source in self.sources]
         self.val = {s.name: Windows(s.val, self.seq_len, self.tokenizer, tails=True) for s in self.sources if s.val}
+        self.longest, self.mean_tokens = self.seq_len, float(self.seq_len)
         self.name = ", ".join(source.name for source in self.sources)
         self.fingerprint = files.digest([self.tokenizer.fingerprint, [source.keys for source in self.sources]])
         for source, windows in zip(self.sources, self.train, strict=True):
@@ -125,7 +126,7 @@ class ConversationSettings(ExampleSettings):
     val_data: RowSource = None  # validation conversations, in place of val_fraction
     val_fraction: float = 0.02  # share of the conversations held out for validation
     packing: bool = True  # lay a micro-batch's conversations end to end; False: in padded rows
-    micro_batch_tokens: int = 2048  # most tokens in a micro-batch, unless one conversation alone has more
+    micro_batch_tokens: int | None = None  # most tokens in a micro-batch of several examples; None: what fits
 
     LIMITS: ClassVar[dict] = {"val_fraction": (0, 0.9), "micro_batch_tokens": (1, math.inf)}
 
@@ -164,6 +165,7 @@ class Conversations:
             held_out = min(count - 1, round(count * cfg.val_fraction))
             self.val = np.array(sorted(shuffled(i, count, "validation") for i in range(held_out)), dtype=np.int64)
             self.train = np.delete(np.arange(count), self.val)
+        self.longest, self.mean_tokens = int(self.examples.lengths.max()), float(self.examples.lengths.mean())
         parts = [self.examples.fingerprint, self.val_examples.fingerprint, self.tokenizer.fingerprint]
         self.fingerprint = files.digest([*parts, chat.template.source])
 
@@ -187,5 +189,5 @@ class Conversations:
         lengths = (examples.lengths[indices] - 1).tolist()
         if not self.cfg.packing:  # each may be padded to the longest
             lengths = [max(lengths)] * len(lengths)
-        for piece in packed_micro_batches(lengths, world.rank, world.size, limit, self.cfg.micro_batch_tokens):
+        for piece in packed_micro_batches(lengths, world.rank, world.size, limit, self.cfg.micro_batch_tokens or 2**62):
             yield pack([examples[index] for index in indices[piece]], world, self.cfg.packing)

@@ -16,6 +16,7 @@ import torch
 from common import chat, hf, parallel
 from common.console import UserError, notice
 from common.conversations import Conversation
+from common.records import Row
 from common.sampling import PromptCache, SamplingSettings, complete, encode_prompt, generate, stream_text
 from common.settings import launch
 from common.tokenizer import Tokenizer
@@ -97,7 +98,7 @@ class Writer:
                 turns = []
             elif line:
                 try:
-                    asked = [*turns, {"role": "user", "content": line}]
+                    asked = [*turns, {"role": "user", "content": Row("your turn", None).valid_text(line)}]
                     while len(prompt := talk.prompt(Conversation(opening + asked))) > room and len(asked) > 1:
                         notice("(the context is full: forgetting the oldest exchange)")
                         asked = asked[2:]

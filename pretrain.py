@@ -13,18 +13,21 @@ from typing import ClassVar
 import torch
 
 from common import hf, parallel
+from common.build import Blueprint, build_model
 from common.console import notice, say
 from common.hf_config import new_config
 from common.optim import clip_and_step, make_optimizer
 from common.parallel import World
-from common.run import Run, RunSettings
+from common.plan import Plan
+from common.run import Run
+from common.run_settings import RunSettings
 from common.sampling import Samples
 from common.schedule import lr_factor
 from common.scoring import score
 from common.settings import launch
 from common.sources import SourceSettings, open_sources
 from dataset import Mixture
-from model import Architecture, ModelConfig, Transformer
+from model import Architecture, Transformer
 
 
 @dataclass(kw_only=True)
@@ -35,17 +38,16 @@ class Settings(RunSettings, Architecture, SourceSettings):
     aux_loss_coef: float = 0.01  # weight of the experts' load-balancing loss
     val_tokens: int = 1_000_000  # most tokens that one validation scores of each source; 0: all
 
-    LIMITS: ClassVar[dict] = {"dropout": (0, 0.99)}
-    LIMITS.update(dict.fromkeys(["dim", "n_layer", "n_head", "seq_len"], (1, math.inf)))
+    LIMITS: ClassVar[dict] = dict.fromkeys(["dim", "n_layer", "n_head", "seq_len"], (1, math.inf))
 
 
-def train(cfg: Settings, world: World, model: Transformer, corpus: Mixture) -> None:
+def train(cfg: Settings, world: World, plan: Plan, model: Transformer, corpus: Mixture) -> None:
     trained = parallel.wrap(model, cfg.compile, world)  # compiled, then under DDP
     optimizer = make_optimizer(model, cfg, fine_tuning=bool(cfg.init_from))
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
     samples = Samples(cfg.sample_prompts, corpus.tokenizer)
 
-    with Run("pretrain", cfg, world, corpus, model, optimizer, scaler) as run:
+    with Run("pretrain", plan, model, optimizer, scaler) as run:
         run.baseline(lambda: validate(cfg, world, model, corpus))
         for step in run.steps():
             optimizer.set_lr(lr_factor(step, run.total_steps, cfg))
@@ -70,7 +72,7 @@ def train(cfg: Settings, world: World, model: Transformer, corpus: Mixture) -> N
 
 def validate(cfg: Settings, world: World, model: Transformer, corpus: Mixture) -> dict[str, float]:
     """Loss and bits per byte, averaged over the sources by their weights and, if there are several, of each."""
-    rows = cfg.micro_batch_size or math.ceil(cfg.batch_size / world.size)
+    rows = min(cfg.micro_batch_size or 1, math.ceil(cfg.batch_size / world.size))
     weights = {source.name: source.weight for source in corpus.sources if source.val}
     figures: dict[str, float] = {}
     for name, windows in corpus.val.items():
@@ -82,8 +84,7 @@ def validate(cfg: Settings, world: World, model: Transformer, corpus: Mixture) -
     return figures
 
 
-def open_inputs(cfg: Settings) -> tuple[hf.Stored | None, ModelConfig, Mixture]:
-    """The model to start from, if any, the shape of the model to train, and the data."""
+def open_inputs(cfg: Settings) -> tuple[Blueprint, Mixture]:
     if cfg.init_from:
         base = hf.find(cfg.init_from)
         config = replace(base.config, dropout=cfg.dropout, seq_len=max(base.config.seq_len, cfg.seq_len))
@@ -97,24 +98,19 @@ def open_inputs(cfg: Settings) -> tuple[hf.Stored | None, ModelConfig, Mixture]:
         new_config(cfg, vocab_size=cfg.vocab_size, seq_len=cfg.seq_len)  # a bad shape fails before the slow part
         sources, tokenizer = open_sources(cfg)
         config = new_config(cfg, vocab_size=tokenizer.size, seq_len=cfg.seq_len, dropout=cfg.dropout)
-    return base, config, Mixture(sources, tokenizer, cfg.seq_len, cfg.seed if cfg.shuffle else None)
-
-
-def build_model(cfg: Settings, world: World, base: hf.Stored | None, config: ModelConfig) -> Transformer:
-    torch.manual_seed(cfg.seed)  # it starts on the CPU, so that a seed gives the same weights on every device
-    model = (hf.blank(config) if base else Transformer(config)).to(world.device)
-    if base:
-        hf.fill(model, base)
-    model.model.recompute = cfg.activation_checkpointing
-    return model
+    return Blueprint(config, base), Mixture(sources, tokenizer, cfg.seq_len, cfg.seed if cfg.shuffle else None)
 
 
 def main(cfg: Settings) -> None:
     with parallel.start(cfg) as world:
         with world.one_first():
-            base, config, corpus = open_inputs(cfg)
+            blueprint, corpus = open_inputs(cfg)
         say(corpus.report())
-        train(cfg, world, build_model(cfg, world, base, config), corpus)
+        plan = Plan(blueprint, cfg, world, corpus)
+        cfg.micro_batch_size = cfg.micro_batch_size or plan.fitting_tokens() // cfg.seq_len
+        plan.announce()
+        if not cfg.dry_run:
+            train(cfg, world, plan, build_model(blueprint, cfg, world), corpus)
 
 
 if __name__ == "__main__":

@@ -7,16 +7,18 @@ The base is a run folder, or a Llama, Qwen2 or Qwen3 folder or hub id. --preview
 """
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from typing import Literal
 
 import torch
 
-from common import chat, hf, lora, parallel
-from common.chat import Chat
+from common import chat, hf, parallel
+from common.build import Blueprint, build_model, copy_token
 from common.console import UserError, say
 from common.optim import clip_and_step, make_optimizer
 from common.parallel import World
-from common.run import Run, RunSettings
+from common.plan import Plan
+from common.run import Run
+from common.run_settings import RunSettings
 from common.sampling import Samples
 from common.schedule import lr_factor
 from common.scoring import score
@@ -26,7 +28,7 @@ from model import Transformer
 
 
 @dataclass(kw_only=True)
-class Settings(RunSettings, lora.LoraSettings, ConversationSettings):
+class Settings(RunSettings, ConversationSettings):
     out_dir: str = "out/sft"
     optimizer: Literal["adamw", "muon", "lion", "adafactor"] = "adamw"
     batch_size: int = 16
@@ -38,16 +40,14 @@ class Settings(RunSettings, lora.LoraSettings, ConversationSettings):
     aux_loss_coef: float = 0.01  # weight of the experts' load-balancing loss
     preview: int = 0  # print this many examples, with the trained tokens in [[ ]], and exit
 
-    LIMITS: ClassVar[dict] = {"dropout": (0, 0.99)}
 
-
-def train(cfg: Settings, world: World, model: Transformer, data: Conversations, samples: Samples) -> None:
+def train(cfg: Settings, world: World, plan: Plan, model: Transformer, data: Conversations, samples: Samples) -> None:
     # Packed batches change their shape at every step, so `auto` does not compile.
     trained = parallel.wrap(model, cfg.compile is True, world)
     optimizer = make_optimizer(model, cfg, fine_tuning=True)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
 
-    with Run("sft", cfg, world, data, model, optimizer, scaler) as run:
+    with Run("sft", plan, model, optimizer, scaler) as run:
         run.baseline(lambda: validate(cfg, world, model, data))
         for step in run.steps():
             optimizer.set_lr(lr_factor(step, run.total_steps, cfg))
@@ -77,30 +77,6 @@ def validate(cfg: Settings, world: World, model: Transformer, data: Conversation
     return {"val_loss": scores["loss"], "val_bpb": scores["bpb"]}
 
 
-def build_model(cfg: Settings, world: World, base: hf.Stored, talk: Chat, longest: int) -> Transformer:
-    vocab_size, seq_len = max(base.config.vocab_size, talk.tokenizer.size), max(base.config.seq_len, longest)
-    model = hf.blank(replace(base.config, vocab_size=vocab_size, seq_len=seq_len, dropout=cfg.dropout))
-    torch.manual_seed(cfg.seed)
-    if cfg.lora_rank:
-        # The frozen base takes the precision of the matmuls or, under fp32, that of its file: nothing is lost.
-        dtype = base.dtype if world.dtype == torch.float32 else world.dtype
-        lora.attach(model, cfg, base.tokenizer.name, dtype, talk.marker_ids)
-    lora.freeze(model, cfg.freeze)
-    hf.fill(model.to(world.device), base)
-    if talk.end_id not in base.tokenizer.stop_ids:
-        start_from_end_of_text(model, talk.end_id, base.tokenizer.eos_id)
-    model.model.recompute = cfg.activation_checkpointing
-    return model
-
-
-@torch.no_grad()
-def start_from_end_of_text(model: Transformer, end_of_turn: int, end_of_text: int) -> None:
-    """A base model has learnt never to write the end of a turn, but it knows how a text ends."""
-    for layer in (model.model.embed_tokens, model.lm_head):
-        if any(parameter.requires_grad for parameter in layer.parameters()):  # frozen means unchanged
-            layer.weight[end_of_turn] = layer.weight[end_of_text]
-
-
 def main(cfg: Settings) -> None:
     if not cfg.init_from:
         raise UserError("no base model: give --init_from=FOLDER or a hub id, or a recipe such as config/sft.py")
@@ -109,14 +85,25 @@ def main(cfg: Settings) -> None:
             base = hf.find(cfg.init_from)
         talk = chat.for_training(base.tokenizer)
         data = Conversations(cfg, talk, cfg.seed)
-        data.fingerprint += f"-{base.fingerprint}" * bool(cfg.lora_rank)  # adapters resume on the base as it is now
         say(data.report())
         if cfg.preview:
-            for index in range(min(cfg.preview, len(data.examples))):
-                say(f"--- example {index + 1} ---\n{data.examples.marked(*data.examples[index])}")
+            say(data.examples.preview(cfg.preview))
             return
-        samples = Samples(cfg.sample_prompts, talk.tokenizer, talk)
-        train(cfg, world, build_model(cfg, world, base, talk, int(data.examples.lengths.max())), data, samples)
+
+        vocab_size, seq_len = max(base.config.vocab_size, talk.tokenizer.size), max(base.config.seq_len, data.longest)
+        config = replace(base.config, vocab_size=vocab_size, seq_len=seq_len, dropout=cfg.dropout)
+        blueprint = Blueprint(config, base, talk.marker_ids)
+        plan = Plan(blueprint, cfg, world, data)
+        cfg.micro_batch_tokens = cfg.micro_batch_tokens or plan.fitting_tokens()
+        plan.announce(cfg.micro_batch_tokens)
+        if cfg.dry_run:
+            return
+
+        model = build_model(blueprint, cfg, world)
+        if talk.end_id not in base.tokenizer.stop_ids:
+            # A base model has learnt never to write the end of a turn, but it knows how a text ends.
+            copy_token(model, base.tokenizer.eos_id, talk.end_id)
+        train(cfg, world, plan, model, data, Samples(cfg.sample_prompts, talk.tokenizer, talk))
 
 
 if __name__ == "__main__":

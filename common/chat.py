@@ -22,6 +22,13 @@ class Rendered(NamedTuple):
     text: str  # with control tokens under their aliases
     replies: list[tuple[int, int, float]]  # where each starts, where its end token ends, and its weight
 
+    def shows(self, conversation: Conversation) -> bool:
+        turns = (message for message in conversation.messages if message["role"] != "tool")  # those may be escaped
+        texts = (
+            turn.get(key, "").removeprefix("<think>") for turn in turns for key in ("content", "reasoning_content")
+        )
+        return all(text.strip().partition("\n")[0][:40] in self.text for text in texts)
+
 
 class Encoded(NamedTuple):
     ids: np.ndarray
@@ -38,7 +45,11 @@ def template_of(tokenizer: Tokenizer) -> str | None:
 
 def of_model(tokenizer: Tokenizer) -> "Chat | None":
     """The chat format of a model that was trained to chat. Qwen's base models have a template, but never end a turn."""
-    chat = Chat(tokenizer) if template_of(tokenizer) else None
+    try:
+        chat = Chat(tokenizer) if template_of(tokenizer) else None
+    except UserError as error:
+        notice(f"warning: {tokenizer.name} is used without its chat template: {error}")
+        return None
     return chat if chat and chat.end_id in tokenizer.stop_ids else None
 
 
@@ -48,7 +59,11 @@ def for_training(base: Tokenizer) -> "Chat":
     if not template_of(base):
         backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
         config["chat_template"] = "{{- bos_token }}" * bool(base.prefix) + CHATML
-    chat = Chat(Tokenizer(backend, config, base.name))
+    try:
+        chat = Chat(Tokenizer(backend, config, base.name))
+    except UserError as error:
+        advice = ". Without its chat_template, it would get ChatML" if template_of(base) else ""
+        raise UserError(f"{base.name}: {error}{advice}") from error
     config["eos_token"] = backend.id_to_token(chat.end_id)
     chat.tokenizer.eos_id, chat.tokenizer.stop_ids = chat.end_id, base.stop_ids | {chat.end_id}
     if "eos_token" in chat.template.source:  # it must go on meaning what it meant

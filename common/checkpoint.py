@@ -1,6 +1,7 @@
 """A checkpoint is a model folder plus the training state. It holds safetensors and JSON, never a pickle.
 
-Data order and random numbers follow from the seed and the step, so they need no state.
+Tensors are stored whole, so any number of processes and any stage can go on from it. Data order and
+random numbers follow from the seed and the step, so they need no state.
 """
 
 from pathlib import Path
@@ -8,28 +9,31 @@ from typing import Any
 
 import torch
 
-from common import files, hf, lora, tensors
+from common import files, hf, lora, sharding, tensors
 from common.console import UserError, notice
-from common.optim import Optimizer
+from common.optim import UNSHARDED, Optimizer
 from common.tokenizer import Tokenizer
 from model import Transformer
 
 
-def save(folder: Path, model: Transformer, tokenizer: Tokenizer, optimizer: Optimizer, state: dict[str, Any]) -> None:
-    with files.new_folder(folder) as draft:
-        hf.save(draft, model, tokenizer)
-        buffers = (
-            (f"{name}:{key}", tensor)
-            for name, param in model.named_parameters()
-            for key, tensor in optimizer.state.get(param, {}).items()
-        )
-        tensors.save(draft, "optimizer", buffers)
-        if lora.attached(model):  # the folder's own weights are merged, and cannot be taken apart again
-            tensors.save(draft, "lora", lora.parameters(model).items())
-        written = (path for path in sorted(draft.rglob("*")) if path.is_file())
-        digests = {path.relative_to(draft).as_posix(): files.file_digest(path) for path in written}
+def save(
+    folder: Path | None, model: Transformer, tokenizer: Tokenizer, optimizer: Optimizer, state: dict[str, Any]
+) -> None:
+    """Fill an empty folder. Every process must call it; all but the one that writes pass None."""
+    hf.save(folder, model, tokenizer)
+    buffers = (
+        (f"{name}:{key}", tensor)
+        for name, param in model.named_parameters()
+        for key, tensor in sorted(optimizer.state.get(param, {}).items())
+    )
+    tensors.save(folder, "optimizer", buffers, tensors.shard_bytes(model))
+    if lora.attached(model):  # the folder's own weights are merged, and cannot be taken apart again
+        tensors.save(folder, "lora", lora.parameters(model).items())
+    if folder:
+        written = (path for path in sorted(folder.rglob("*")) if path.is_file())
+        digests = {path.relative_to(folder).as_posix(): files.file_digest(path) for path in written}
         state = state | {"optimizer_steps": optimizer.steps, "files": digests}
-        files.write_versioned(draft / "state.json", state | {"digest": files.digest(state)})
+        files.write_versioned(folder / "state.json", state | {"digest": files.digest(state)})
 
 
 def load(folder: Path, model: Transformer, optimizer: Optimizer) -> dict[str, Any]:
@@ -40,9 +44,11 @@ def load(folder: Path, model: Transformer, optimizer: Optimizer) -> dict[str, An
         hf.load_weights(model, folder)
     params = dict(model.named_parameters())
     for key, path in tensors.index(folder, "optimizer").items():
-        name, buffer = key.split(":")
-        stored = tensors.read(path, key)
-        optimizer.state[params[name]][buffer] = torch.empty_like(stored, device=params[name].device).copy_(stored)
+        name, kind = key.split(":")
+        param, stored = params[name], tensors.read(path, key)
+        buffer = torch.empty_like(stored, device=param.device) if kind in UNSHARDED else torch.empty_like(param)
+        sharding.assign(buffer, stored)
+        optimizer.state[param][kind] = buffer
     optimizer.steps = state["optimizer_steps"]
     return state
 

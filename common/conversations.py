@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ class FieldSettings(BaseSettings):
     messages_field: str | None = None  # the field with the list of turns; None: messages or conversations
     prompt_field: str | None = None  # the user's text; None: instruction, prompt, question, query or input
     response_field: str | None = None  # the reply; None: output, response, answer or completion
-    system_field: str = "system"  # the system prompt, where a row has one
+    system_field: str | None = None  # the system prompt; None: system or system_prompt, where a row has one
 
 
 class Conversation(NamedTuple):
@@ -39,17 +40,22 @@ class _Malformed(Exception):
     """What is wrong with a row. `parse` adds where it stands."""
 
 
-def parse(row: Row, cfg: FieldSettings) -> Conversation:
+def parse(row: Row, cfg: FieldSettings, note: Callable[[str], None] = lambda what: None) -> Conversation:
+    """`note` hears of what may not be as the user meant it."""
     try:
         fields = {"messages": row.value} if isinstance(row.value, list) else lowered(row.fields())
         messages = _turns(fields, cfg)
-        system = _text(fields.get(cfg.system_field.lower()), "system prompt")
-        if system and [message["role"] for message in messages[:1]] != ["system"]:
-            messages.insert(0, {"role": "system", "content": system})
-        tools = [_tool(tool) for tool in _list(fields.get("tools") or fields.get("functions"), "tools")]
+        system = _choose(fields, cfg.system_field, ("system", "system_prompt"))
+        if system and fields[system] and [message["role"] for message in messages[:1]] != ["system"]:
+            messages.insert(0, {"role": "system", "content": _text(fields.pop(system), "system prompt")})
+        tools = [_tool(tool) for tool in _list(fields.pop("tools", None) or fields.pop("functions", None), "tools")]
     except _Malformed as problem:
         raise UserError(f"{row.where}: {problem}: {excerpt(row.value, 160)}") from None
     row.valid_text(json.dumps([messages, tools], ensure_ascii=False, default=str))
+    for name in (name for name, value in fields.items() if value):  # what was used has been taken out
+        note(f"the field '{name}' is not used")
+    if any(message["role"] == "user" and not message["content"].strip() for message in messages):
+        note("a user's turn is empty")
     return Conversation(messages, tools or None)
 
 
@@ -69,21 +75,23 @@ def _turns(fields: dict[str, Any], cfg: FieldSettings) -> list[Message]:
     turns = _choose(fields, cfg.messages_field, TURNS)
     prompt, response = _choose(fields, cfg.prompt_field, PROMPTS), _choose(fields, cfg.response_field, RESPONSES)
     if turns and not (prompt and response and (cfg.prompt_field or cfg.response_field or not fields[turns])):
-        return [_message(turn) for turn in _list(fields[turns], turns)]
+        return [_message(turn) for turn in _list(fields.pop(turns), turns)]
     if not (prompt and response):
         hint = "Name them with --messages_field, or --prompt_field and --response_field"
         raise _Malformed(f"no conversation in the fields {list(fields)}. {hint}")
 
     messages = []
-    for pair in _list(fields.get("history"), "history"):
+    for pair in _list(fields.pop("history", None), "history"):
         if not isinstance(pair, list) or len(pair) != 2:
             raise _Malformed("history must be a list of [prompt, response] pairs")
         messages += _as_turns(pair[0], "user") + _as_turns(pair[1], "assistant")
-    question = fields[prompt]
-    if prompt != "input" and not cfg.prompt_field:  # Alpaca's input, Dolly's context
-        for extra in filter(str.strip, (_text(fields.get(name), name) for name in ("input", "context"))):
-            question = f"{_text(question, prompt)}\n\n{extra}"
-    return messages + _as_turns(question, "user") + _as_turns(fields[response], "assistant")
+    question = fields.pop(prompt)
+    for name in () if cfg.prompt_field else ("question", "input", "context"):  # as Alpaca and Dolly have them
+        if name != response and isinstance(fields.get(name), str | int | float) and isinstance(question, str | None):
+            question = "\n\n".join(filter(str.strip, [question or "", _text(fields.pop(name), name)]))
+    # Replies that stand within the prompt are context, and are not trained.
+    asked = [turn | {"weight": 0.0} if turn["role"] == "assistant" else turn for turn in _as_turns(question, "user")]
+    return messages + asked + _as_turns(fields.pop(response, None), "assistant")
 
 
 def _as_turns(value: Any, role: str) -> list[Message]:
@@ -106,7 +114,7 @@ def _message(turn: Any) -> Message:
         content, calls = None, content
     elif not name and not calls:
         raise _Malformed(f"the {speaker} turn has no content")
-    if ROLES[speaker] == "tool" and isinstance(content, dict):
+    if ROLES[speaker] == "tool" and isinstance(content, dict | list) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False)
 
     message: Message = {"role": ROLES[speaker], "content": _text(content, "content")}
@@ -120,8 +128,13 @@ def _message(turn: Any) -> Message:
     return message
 
 
+def _are_parts(value: Any) -> bool:
+    """OpenAI's other form of content."""
+    return isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)
+
+
 def _text(value: Any, what: str) -> str:
-    if isinstance(value, list) and all(isinstance(part, dict) for part in value):  # OpenAI's content parts
+    if _are_parts(value):
         if others := {str(part.get("type")) for part in value} - {"text"}:
             raise _Malformed(f"content of the type {', '.join(others)} is not supported")
         return "".join(_text(part.get("text"), what) for part in value)

@@ -97,7 +97,7 @@ class Examples:
                 self._note("dropped, malformed", str(error))
 
     def _render_row(self, row: Row) -> Rendered | None:
-        conversation = conversations.parse(row, self.cfg)
+        conversation = conversations.parse(row, self.cfg, lambda what: self._note(what, row.where))
         messages, count = conversation.messages, len(conversation.messages)
         self._digest.update(repr(conversation).encode())
         for message in messages:
@@ -114,6 +114,8 @@ class Examples:
             self._note("dropped, no turns", row.where)
         elif len(messages) < count:
             self._note("turns after the last reply ignored", row.where)
+        if rendered and not rendered.shows(conversation):
+            self._note("the chat template leaves out some of the text, such as earlier reasoning", row.where)
         return rendered
 
     def _fit(self, row: Row, example: Encoded) -> int:
@@ -133,7 +135,7 @@ class Examples:
         if example.weights[:limit].any():
             self._note(f"truncated to seq_len={limit}, within a reply", row.where)
             return limit
-        self._note(f"dropped, the prompt alone fills seq_len={limit}", row.where)
+        self._note(f"dropped, the prompt alone fills seq_len={limit}", f"{row.where}, which needs {wanted}")
         return 0
 
     def report(self) -> str:
@@ -143,6 +145,9 @@ class Examples:
         summary += f"{len(self.ids):,} tokens, {share:.1%} of them supervised"
         details = [f"  {count:,} x {what} (first: {self._first_place[what]})" for what, count in self.notes.items()]
         return "\n".join([summary, *details])
+
+    def preview(self, count: int) -> str:
+        return "\n".join(f"--- example {i + 1} ---\n{self.marked(*self[i])}" for i in range(min(count, len(self))))
 
     def marked(self, ids: np.ndarray, weights: np.ndarray, limit: int | None = None) -> str:
         """An example's text, with the trained tokens in double brackets."""

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from common import files, hf_config, hub, lora, tensors
+from common import files, hf_config, hub, lora, sharding, tensors
 from common.console import UserError, notice
-from common.parallel import evaluating
+from common.parallel import World, evaluating
 from common.tokenizer import Tokenizer
 from model import ModelConfig, Transformer
 
@@ -20,11 +20,7 @@ class Stored(NamedTuple):
     folder: Path
     config: ModelConfig
     tokenizer: Tokenizer
-
-    @property
-    def dtype(self) -> torch.dtype:
-        name = "model.embed_tokens.weight"
-        return tensors.read(tensors.index(self.folder, "model")[name], name).dtype
+    dtype: torch.dtype  # of the stored weights
 
     @property
     def fingerprint(self) -> str:
@@ -37,6 +33,8 @@ class Stored(NamedTuple):
 def find(name: str) -> Stored:
     """A model folder or hub id. Of an unfinished run, its newest checkpoint."""
     folder = hub.locate(name, weights=True)
+    if (folder / "final/config.json").exists() and not (folder / "config.json").exists():
+        folder = folder / "final"
     if not (folder / "config.json").exists():
         checkpoints = sorted(folder.glob("checkpoints/step-*"), key=lambda path: (len(path.name), path.name))
         if not checkpoints:
@@ -51,11 +49,13 @@ def find(name: str) -> Stored:
     tokenizer.name = name
     if tokenizer.size > config.vocab_size:
         raise UserError(f"the tokenizer of {tokenizer} does not fit its model's vocab_size of {config.vocab_size:,}")
+    halves = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+    dtype = halves.get(spec.get("dtype") or spec.get("torch_dtype"), torch.float32)
     if (folder / "generation_config.json").exists():
         spec |= files.read_json(folder / "generation_config.json")
     stops = spec.get("eos_token_id")
     tokenizer.stop_ids |= set(stops if isinstance(stops, list) else [stops]) & set(tokenizer.vocab.values())
-    return Stored(folder, config, tokenizer)
+    return Stored(folder, config, tokenizer, dtype)
 
 
 class _SkipInit(torch.overrides.TorchFunctionMode):
@@ -84,11 +84,10 @@ def load_weights(model: nn.Module, folder: Path) -> None:
 def fill(model: Transformer, stored: Stored) -> None:
     """Read the weights, and warn if the code no longer computes from them what it did."""
     load_weights(model, stored.folder)
-    exact = all(weight.dtype == torch.float32 for weight in weights(model).values())
-    if exact and (stored.folder / "flatlm.json").exists():
-        expected = torch.tensor(files.read_json(stored.folder / "flatlm.json")["probe_logits"])
-        # The tolerance covers TF32, and a frozen base in half precision.
-        if (_probe(model) - expected).abs().max() > 1e-2 * expected.abs().max():
+    if (stored.folder / "flatlm.json").exists():
+        stamp = files.read_json(stored.folder / "flatlm.json")
+        expected, tolerance = torch.tensor(stamp["probe_logits"]), max(stamp["probe_tolerance"], _tolerance(model))
+        if (_probe(model) - expected).abs().max() > tolerance * expected.abs().max():
             notice(f"warning: {stored.folder} gives other logits than when it was saved. Has model.py changed since?")
 
 
@@ -102,21 +101,47 @@ def load(name: str, device: torch.device, dtype: torch.dtype = torch.float32) ->
     return model.eval(), stored.tokenizer
 
 
-def save(folder: Path, model: Transformer, tokenizer: Tokenizer) -> None:
-    """Under LoRA: the merged model, with the adapter beside it."""
-    tensors.save(folder, "model", ((name, lora.merged(model, name, weight)) for name, weight in weights(model).items()))
+def save_weights(folder: Path | None, model: nn.Module) -> None:
+    merged = ((name, lora.merged(model, name, weight)) for name, weight in weights(model).items())
+    tensors.save(folder, "model", merged, tensors.shard_bytes(model))
+
+
+def save(folder: Path | None, model: Transformer, tokenizer: Tokenizer) -> None:
+    """Under LoRA: the merged model, with the adapter beside it.
+
+    Every process must call it; all but the one that writes pass None.
+    """
+    if not folder and not sharding.of(model):
+        return
+    save_weights(folder, model)
     if lora.attached(model):
-        lora.save_adapter(folder / "adapter", model)
+        lora.save_adapter(folder and folder / "adapter", model)
+    probe = {"probe_logits": _probe(model).tolist(), "probe_tolerance": _tolerance(model)}
+    if not folder:
+        return
     tokenizer.save(folder)
     ids = {"bos_token_id": next(iter(tokenizer.prefix), None), "eos_token_id": tokenizer.eos_id}
     files.write_json(folder / "config.json", hf_config.to_hf(model.config) | ids | {"torch_dtype": "float32"})
     stops = {"eos_token_id": sorted(tokenizer.stop_ids), "pad_token_id": tokenizer.eos_id}
     files.write_json(folder / "generation_config.json", ids | stops)
-    files.write_versioned(folder / "flatlm.json", {"probe_logits": _probe(model).tolist()})
+    files.write_versioned(folder / "flatlm.json", probe)
+
+
+def _compute_dtype(model: Transformer) -> torch.dtype:
+    """Half precision where the weights are held in it, and no adapted layer widens them."""
+    if plan := sharding.of(model):
+        return plan.dtype
+    return torch.float32 if lora.attached(model) else model.lm_head.weight.dtype
+
+
+def _tolerance(model: Transformer) -> float:
+    return 0.005 if _compute_dtype(model) == model.lm_head.weight.dtype == torch.float32 else 0.1
 
 
 def _probe(model: Transformer) -> Tensor:
     """A few logits for a fixed input, which tell whether the code still computes the same."""
-    inputs = torch.arange(8, device=model.lm_head.weight.device)[None] * 37 % model.config.vocab_size
-    with evaluating(model):
+    plan, dtype = sharding.of(model), _compute_dtype(model)
+    world = World(plan.device if plan else model.lm_head.weight.device, dtype)
+    inputs = torch.arange(8, device=world.device)[None] * 37 % model.config.vocab_size
+    with evaluating(model), world.autocast():
         return model(inputs)[0, -2:, :16].float().cpu()

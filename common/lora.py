@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import files, tensors
+from common import files, sharding, tensors
 from common.console import UserError
 from common.settings import BaseSettings
 from model import Transformer
@@ -27,6 +27,14 @@ class LoraSettings(BaseSettings):
     lora_alpha: float | None = None  # an adapter is scaled by lora_alpha / lora_rank; None: twice the rank
     lora_targets: list[str] = field(default_factory=PROJECTIONS.copy)  # the layers that get adapters
     freeze: list[str] = field(default_factory=list)  # do not train parameters whose names hold these; * matches any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.lora_targets, self.freeze = (
+            ",".join(x).replace(",", " ").split() for x in (self.lora_targets, self.freeze)
+        )
+        if not self.lora_rank and (self.lora_alpha is not None or self.lora_targets != PROJECTIONS):
+            raise UserError("lora_alpha and lora_targets do nothing without lora_rank: add --lora_rank=16")
 
 
 class _WideningMatmul(torch.autograd.Function):
@@ -64,7 +72,9 @@ class LoraLinear(Frozen):
         super().__init__(base)
         self.scale = alpha / rank
         bound = 1 / math.sqrt(base.in_features)
-        self.lora_A = nn.Parameter(torch.empty(rank, base.in_features).uniform_(-bound, bound))
+        self.lora_A = nn.Parameter(torch.empty(rank, base.in_features))
+        if not self.lora_A.is_meta:
+            nn.init.uniform_(self.lora_A, -bound, bound)
         self.lora_B = nn.Parameter(torch.zeros(base.out_features, rank))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -112,9 +122,13 @@ def attach(model: Transformer, cfg: LoraSettings, base_name: str, base_dtype: to
         model.model.set_submodule(name, LoraLinear(layer, cfg.lora_rank, alpha) if targeted else Frozen(layer))
 
     tied = model.config.tie_embeddings
-    rows = [nn.Parameter(torch.zeros(len(tokens), model.config.dim)) for _ in range(1 if tied else 2)]
-    model.set_submodule("model.embed_tokens", TokenRows(model.model.embed_tokens, tokens, rows[0]))
-    model.set_submodule("lm_head", TokenRows(model.lm_head, tokens, rows[-1]))
+    if tokens:
+        rows = [nn.Parameter(torch.zeros(len(tokens), model.config.dim)) for _ in range(1 if tied else 2)]
+        model.set_submodule("model.embed_tokens", TokenRows(model.model.embed_tokens, tokens, rows[0]))
+        model.set_submodule("lm_head", TokenRows(model.lm_head, tokens, rows[-1]))
+    else:
+        model.set_submodule("lm_head", Frozen(model.lm_head))
+    trained_tokens = tokens if tied else {"embed_tokens": tokens, "lm_head": tokens}
     model.adapter_config = {  # type: ignore[assignment]
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -122,7 +136,7 @@ def attach(model: Transformer, cfg: LoraSettings, base_name: str, base_dtype: to
         "r": cfg.lora_rank,
         "lora_alpha": alpha,
         "target_modules": cfg.lora_targets,
-        "trainable_token_indices": tokens if tied else {"embed_tokens": tokens, "lm_head": tokens},
+        "trainable_token_indices": trained_tokens if tokens else None,
     }
 
 
@@ -152,21 +166,23 @@ def merged(model: nn.Module, name: str, weight: Tensor) -> Tensor:
     path, _, kind = name.rpartition(".")
     layer = model.get_submodule(path)
     if kind != "weight" or not isinstance(layer, Frozen):
-        return weight
-    return weight.float() + layer.delta(parameters(layer))
+        return weight.float()
+    adapter = {name: sharding.whole(parameter).cpu() for name, parameter in parameters(layer).items()}
+    return sharding.whole(weight).cpu().float() + layer.delta(adapter)  # a GPU may lack room for an fp32 copy
 
 
-def save_adapter(folder: Path, model: nn.Module) -> None:
+def save_adapter(folder: Path | None, model: nn.Module) -> None:
     """In PEFT's format, which stores the trained token rows whole, not as changes."""
     stored = {}
     for name, parameter in parameters(model).items():
         path, _, kind = name.rpartition(".")
         layer = model.get_submodule(path)
         if isinstance(layer, TokenRows):
-            rows = layer.weight[layer.ids].float() + parameter
+            rows = sharding.whole(layer.weight)[layer.ids].float() + sharding.whole(parameter)
             stored[f"base_model.model.{path}.token_adapter.trainable_tokens_delta"] = rows
         else:
             stored[f"base_model.model.{path}.{kind}.weight"] = parameter
-    folder.mkdir()
-    tensors.save(folder, "adapter_model", stored.items(), shard_bytes=math.inf)
-    files.write_json(folder / "adapter_config.json", model.adapter_config)
+    if folder:
+        folder.mkdir()
+        files.write_json(folder / "adapter_config.json", model.adapter_config)
+    tensors.save(folder, "adapter_model", stored.items())

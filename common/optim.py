@@ -1,5 +1,7 @@
 """AdamW, Muon, Lion and Adafactor. Each is a plain function that updates a group of parameters.
 
+Parameters may be sharded by rows: `local` is this process's part, and `whole` gathers all of it.
+
 They do not build on `torch.optim`, whose first use imports the compiler: over a second of start-up.
 """
 
@@ -7,17 +9,21 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from common import sharding
 from common.console import UserError
 from common.settings import BaseSettings
+from common.sharding import local, share, whole
 from model import Transformer
 
 Group = dict[str, Any]  # params, rule, lr, ratio, betas, weight_decay
 State = dict[str, Tensor]  # what an optimizer remembers about one parameter
+UNSHARDED = ("rows", "columns")  # state that every process holds whole; all other has its parameter's shape
 
 
 class Defaults(NamedTuple):
@@ -63,7 +69,8 @@ def _buffers(name: str, like: list[Tensor], states: list[State]) -> list[Tensor]
 
 def adamw(params: list[Tensor], grads: list[Tensor], states: list[State], group: Group, step: int) -> None:
     """Loshchilov and Hutter 2019: p -= lr * mean / (sqrt(square) + eps), in PyTorch's fused kernel."""
-    means, squares = _buffers("mean", params, states), _buffers("square", params, states)
+    operands = (params, grads, _buffers("mean", params, states), _buffers("square", params, states))
+    params, grads, means, squares = (list(map(local, tensors)) for tensors in operands)
     steps = [torch.full((), float(step), device=params[0].device)] * len(params)
     beta1, beta2 = group["betas"]
     options = {"lr": group["lr"], "beta1": beta1, "beta2": beta2, "eps": 1e-8, "weight_decay": 0.0}
@@ -73,20 +80,20 @@ def adamw(params: list[Tensor], grads: list[Tensor], states: list[State], group:
 def muon(params: list[Tensor], grads: list[Tensor], states: list[State], group: Group, step: int) -> None:
     """Jordan et al. 2024: Nesterov momentum, with each matrix's singular values moved to about 1."""
     momentum = group["betas"][0]
-    means = _buffers("mean", params, states)
-    torch._foreach_lerp_(means, grads, 1 - momentum)
-    torch._foreach_lerp_(grads, means, momentum)
+    means, updates = list(map(local, _buffers("mean", params, states))), list(map(local, grads))
+    torch._foreach_lerp_(means, updates, 1 - momentum)
+    torch._foreach_lerp_(updates, means, momentum)  # in place: `grads` now holds the updates
     by_shape = defaultdict(list)  # stacked, small matrices take under half the time
     for param, grad in zip(params, grads, strict=True):
-        rate = group["lr"] * math.sqrt(max(1, param.size(0) / param.size(1)))
-        wide, wide_grad = (param, grad) if param.size(0) <= param.size(1) else (param.T, grad.T)
-        by_shape[wide.shape].append((wide, wide_grad, rate))
-    for shape, members in by_shape.items():
-        size = max(1, 2**24 // shape.numel())  # bounds the temporary memory
+        by_shape[min(param.shape), max(param.shape)].append((param, grad))
+    for (rows, columns), members in by_shape.items():
+        size = max(1, 2**23 // (rows * columns))  # bounds the temporary memory
         for start in range(0, len(members), size):
-            matrices, updates, rates = zip(*members[start : start + size], strict=True)
-            for matrix, update, rate in zip(matrices, orthogonalize(torch.stack(updates)), rates, strict=True):
-                matrix.add_(update, alpha=-rate)
+            chunk = members[start : start + size]
+            wide = torch.stack([whole(grad) if len(grad) == rows else whole(grad).T for _, grad in chunk])
+            for (param, _), update in zip(chunk, orthogonalize(wide), strict=True):
+                rate = group["lr"] * math.sqrt(len(param) / rows)
+                local(param).add_(share(update if len(param) == rows else update.T, param), alpha=-rate)
 
 
 def orthogonalize(x: Tensor) -> Tensor:
@@ -103,7 +110,8 @@ def orthogonalize(x: Tensor) -> Tensor:
 def lion(params: list[Tensor], grads: list[Tensor], states: list[State], group: Group, step: int) -> None:
     """Chen et al. 2023: p -= lr * sign(beta1 * mean + (1 - beta1) * grad)."""
     beta1, beta2 = group["betas"]
-    for param, grad, mean in zip(params, grads, _buffers("mean", params, states), strict=True):
+    for tensors in zip(params, grads, _buffers("mean", params, states), strict=True):
+        param, grad, mean = map(local, tensors)
         param.add_(mean.lerp(grad, 1 - beta1).sign_(), alpha=-group["lr"])
         mean.lerp_(grad, 1 - beta2)
 
@@ -120,17 +128,15 @@ def adafactor(params: list[Tensor], grads: list[Tensor], states: list[State], gr
         return _buffers(name, [value], [state])[0].lerp_(value, blend)
 
     for param, grad, state in zip(params, grads, states, strict=True):
+        grad = torch.atleast_2d(whole(grad).to(param.device))  # of a single row, the product is exact
         square = grad.square() + 1e-30
-        if param.ndim < 2:
-            update = grad * track("square", square, state).rsqrt()
-        else:
-            rows = track("rows", square.mean(dim=-1, keepdim=True), state)
-            columns = track("columns", square.mean(dim=-2, keepdim=True), state)
-            update = grad * (rows / rows.mean(dim=-2, keepdim=True)).rsqrt() * columns.rsqrt()
-        update /= update.square().mean().sqrt().clamp(min=1)
+        rows = track("rows", square.mean(dim=-1, keepdim=True), state)
+        columns = track("columns", square.mean(dim=-2, keepdim=True), state)
+        update = grad * (rows / rows.mean(dim=-2, keepdim=True)).rsqrt() * columns.rsqrt()
+        update = share(update.view(param.shape) / update.square().mean().sqrt().clamp(min=1), param)
         if beta1:
-            update = _buffers("mean", [param], [state])[0].lerp_(update, 1 - beta1)
-        param.add_(update, alpha=-group["lr"])
+            update = local(_buffers("mean", [param], [state])[0]).lerp_(update, 1 - beta1)
+        local(param).add_(update, alpha=-group["lr"])
 
 
 RULES: dict[str, Callable[..., None]] = {"adamw": adamw, "muon": muon, "lion": lion, "adafactor": adafactor}
@@ -154,7 +160,7 @@ class Optimizer:
         for group in self.param_groups:
             if params := [param for param in group["params"] if param.grad is not None]:
                 if group["weight_decay"]:
-                    torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
+                    torch._foreach_mul_(list(map(local, params)), 1 - group["lr"] * group["weight_decay"])
                 grads, states = [param.grad for param in params], [self.state[param] for param in params]
                 RULES[group["rule"]](params, grads, states, group, self.steps)
 
@@ -189,14 +195,23 @@ def make_optimizer(model: Transformer, cfg: OptimizerSettings, fine_tuning: bool
 def clip_and_step(optimizer: Optimizer, scaler: torch.amp.GradScaler, grad_clip: float) -> float:
     """Unscale, clip, step and clear the gradients. Returns their norm; if that is not finite, no weight moves."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    scaler.unscale_(optimizer)  # type: ignore[arg-type]  # it needs only param_groups
     grads = [param.grad for param in params if param.grad is not None]
-    norm = torch.stack(torch._foreach_norm(grads)).norm().item()
+    # The scaler is shown only the norm. It overflows if any shard's gradient did, so all processes agree.
+    scale, total = scaler.get_scale(), sharding.norm(grads)
+    scaler.unscale_(SimpleNamespace(param_groups=[{"params": [_with_gradient(total)]}]))  # type: ignore[arg-type]
+    norm = total.item()
     if math.isfinite(norm):
-        if norm > grad_clip > 0:
-            torch._foreach_mul_(grads, grad_clip / norm)
+        factor = (grad_clip / norm if norm > grad_clip > 0 else 1.0) / scale
+        if factor != 1:
+            torch._foreach_mul_(list(map(local, grads)), factor)
         optimizer.step()
     scaler.update()
     for param in params:
         param.grad = None
     return norm
+
+
+def _with_gradient(gradient: Tensor) -> Tensor:
+    holder = torch.zeros_like(gradient)
+    holder.grad = gradient
+    return holder

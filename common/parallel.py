@@ -1,11 +1,9 @@
-"""Devices and processes: who computes where, in which precision, and how gradients add up."""
+"""Processes: who computes where, how they agree, and how their gradients add up."""
 
-import ctypes
+import math
 import os
-import platform
-import shutil
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,9 +14,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from common import devices, sharding
 from common.batching import Batch
 from common.console import UserError, notice
 from common.settings import BaseSettings
+from common.sharding import Sharding
+
+OUT_OF_MEMORY = (
+    "These need less, and train the same: a lower --micro_batch_size, --activation_checkpointing, "
+    "--zero_stage=3 on several GPUs, and with it --offload. So do --lora_rank=16 and a lower --seq_len. "
+    "--dry_run shows what each needs"
+)
 
 
 @dataclass(kw_only=True)
@@ -30,6 +36,24 @@ class DeviceSettings(BaseSettings):
     LIMITS: ClassVar[dict] = {"threads": (1, 4096)}
 
 
+@dataclass(kw_only=True)
+class ScaleSettings(DeviceSettings):
+    zero_stage: int = 0  # share out among processes: 1 the optimizer state, 2 also gradients, 3 also weights
+    offload: bool = False  # keep those shares in the CPU's memory, and step the optimizer there
+    dry_run: bool = False  # print sizes, steps, schedule and memory, without training or allocating the model
+    world_size: int | None = None  # dry_run: the number of processes to plan for
+    local_rank: int = -1  # what launchers append; LOCAL_RANK in the environment comes first
+
+    LIMITS: ClassVar[dict] = {"zero_stage": (0, 3), "world_size": (1, math.inf), "local_rank": (-1, math.inf)}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.offload and not self.zero_stage:
+            raise UserError("offload moves a process's shares to the CPU: set --zero_stage=3 (or 1 or 2) too")
+        if self.world_size and not self.dry_run:
+            raise UserError("world_size is for --dry_run. To train, use torchrun --nproc_per_node")
+
+
 @dataclass
 class World:
     device: torch.device
@@ -38,6 +62,7 @@ class World:
     size: int = 1
     local_rank: int = 0
     control: Any = None  # a CPU group for small agreements. It has no practical time limit
+    sharding: Sharding | None = None
 
     @property
     def is_main(self) -> bool:
@@ -53,7 +78,7 @@ class World:
 
     def sum(self, values: Sequence[float]) -> list[float]:
         """Add numbers up over all processes. Every process must call it."""
-        if self.size == 1:
+        if self.size == 1 or self.control is None:
             return list(values)
         totals = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(totals, group=self.control)
@@ -86,114 +111,109 @@ class World:
             self.barrier()
         self.barrier()
 
+    def place(self, model: nn.Module) -> None:
+        """Move a model to the device or, under ZeRO, keep only this process's share of it."""
+        if self.sharding:
+            self.sharding.apply(model)
+        else:
+            model.to(self.device)
+
     def __str__(self) -> str:
-        cuda = self.device.type == "cuda"
-        name = torch.cuda.get_device_name(self.device) if cuda else f"threads: {torch.get_num_threads()}"
-        return f"{self.size} x {self.device.type} ({name}), {str(self.dtype).removeprefix('torch.')}"
+        parts = [f"{self.size} x {self.device.type}", str(self.dtype).removeprefix("torch.")]
+        if self.device.type == "cpu":
+            parts[0] += f" (threads: {torch.get_num_threads()})"
+        elif self.device.type == "cuda" and torch.cuda.is_available():
+            parts[0] += f" ({torch.cuda.get_device_name(self.device)})"
+        if self.sharding:
+            parts.append(f"ZeRO stage {self.sharding.stage}{' with offload' * self.sharding.offload}")
+        return ", ".join(parts)
 
 
 @contextmanager
 def start(cfg: DeviceSettings) -> Iterator[World]:
-    device = choose_device(cfg.device)
-    local_rank, local_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    devices = torch.cuda.device_count() if device == torch.device("cuda") else 1
-    if device.type != "cpu" and local_size > devices:
-        notice(f"{local_size} processes but {devices} GPU: the spare processes exit, and the result is the same")
-        if not (kept := place(rank, size, local_size, devices)):
-            raise SystemExit(0)
-        (rank, size), local_size = kept, devices
-    if device.type == "cuda":
-        device = torch.device("cuda", local_rank if device.index is None else device.index)
-        torch.cuda.set_device(device)
-    _tune_cpu(cfg.threads, local_size)
-    world = World(device, choose_dtype(cfg.dtype, device), rank, size, local_rank)
-    if size > 1:
-        backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
-        dist.init_process_group(backend, rank=rank, world_size=size)
-        world.control = dist.new_group(backend="gloo", timeout=timedelta(days=30))
-    yield world
-    if size > 1:
+    scale = cfg if isinstance(cfg, ScaleSettings) else ScaleSettings()
+    world = _imagine(scale) if scale.dry_run else _join(cfg, scale)
+    if scale.zero_stage:
+        world.sharding = Sharding(scale.zero_stage, scale.offload, world.device, world.dtype)
+    try:
+        yield world
+    except SystemExit:  # all processes stop together, after a signal
+        _leave(world)
+        raise
+    except Exception as error:
+        if devices.out_of_memory(error):
+            advice = OUT_OF_MEMORY if scale is cfg else "Lower the batch size or seq_len, or use half precision"
+            raise UserError(f"rank {world.rank} ran out of memory on {world.device}. {advice}") from error
+        raise
+    _leave(world)
+
+
+def _leave(world: World) -> None:
+    if world.control is not None:
         world.barrier()
         dist.destroy_process_group()
 
 
-def place(rank: int, size: int, local_size: int, devices: int) -> tuple[int, int] | None:
+def _imagine(cfg: ScaleSettings) -> World:
+    """The world of a dry run, which may be planned on a machine without the GPUs."""
+    size = cfg.world_size or int(os.environ.get("WORLD_SIZE", 1))
+    absent = cfg.device == "cuda" and not torch.cuda.is_available()
+    device = torch.device("cuda") if absent else devices.choose_device(cfg.device)
+    if cfg.dtype != "auto":
+        return World(device, getattr(torch, cfg.dtype), size=size)
+    return World(device, torch.bfloat16 if absent else devices.choose_dtype("auto", device), size=size)
+
+
+def _join(cfg: DeviceSettings, scale: ScaleSettings) -> World:
+    device = devices.choose_device(cfg.device)
+    local_rank = int(os.environ.get("LOCAL_RANK", max(0, scale.local_rank)))
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    gpus = torch.cuda.device_count() if device == torch.device("cuda") else 1
+    if device.type != "cpu" and local_size > gpus:
+        notice(f"{local_size} processes but {gpus} GPU: the spare processes exit, and the result is the same")
+        if not (kept := place(rank, size, local_size, gpus)):
+            raise SystemExit(0)
+        (rank, size), local_size = kept, gpus
+    if device.type == "cuda":
+        device = torch.device("cuda", local_rank if device.index is None else device.index)
+        torch.cuda.set_device(device)
+    devices.tune_cpu(cfg.threads, local_size)
+    world = World(device, devices.choose_dtype(cfg.dtype, device), rank, size, local_rank)
+    backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
+    if scale.zero_stage and device.type != "cpu" and backend != "nccl":
+        raise UserError(
+            f"zero_stage={scale.zero_stage} needs NCCL or a CPU, so not this {device.type}. Use zero_stage=0"
+        )
+    if size > 1 or scale.zero_stage:
+        store = next(dist.rendezvous("env://", rank, size))[0] if size > 1 else dist.HashStore()
+        # torchrun keeps its store when it restarts the processes, and with it the dead ones' addresses.
+        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        world.control = dist.new_group(backend="gloo", timeout=timedelta(days=30))
+    return world
+
+
+def place(rank: int, size: int, local_size: int, gpus: int) -> tuple[int, int] | None:
     """The rank and world size among the processes that get a GPU. Two on one GPU are slower than one."""
     node, local_rank = divmod(rank, local_size)
-    kept = min(devices, local_size)
+    kept = min(gpus, local_size)
     return (node * kept + local_rank, size // local_size * kept) if local_rank < kept else None
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        if not (problem := _cuda_problem()):
-            return torch.device("cuda")
-        if shutil.which("nvidia-smi") and "CUDA_VISIBLE_DEVICES" not in os.environ:
-            notice(f"warning: there is an NVIDIA driver, but {problem}. See pytorch.org/get-started for a build")
-        return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
-    kind, _, index = name.lower().partition(":")
-    if kind not in ("cuda", "mps", "cpu") or not (index == "" or index.isdecimal()):
-        raise UserError(f"device must be auto, cuda, cuda:N, mps or cpu, not '{name}'")
-    if kind == "cuda" and (problem := _cuda_problem(int(index or 0))):
-        raise UserError(f"device={name}, but {problem}")
-    if kind == "mps" and not torch.backends.mps.is_available():
-        raise UserError("device=mps, but this machine or this PyTorch has no Apple GPU support")
-    return torch.device(kind, int(index)) if index else torch.device(kind)
-
-
-def _cuda_problem(index: int = 0) -> str | None:
-    if not torch.cuda.is_available() or index >= torch.cuda.device_count():
-        return f"PyTorch {torch.__version__} finds no such GPU"
-    major, minor = torch.cuda.get_device_capability(index)
-    built = [int(arch[3:].rstrip("af")) for arch in torch.cuda.get_arch_list() if arch.startswith("sm_")]
-    if built and 10 * major + minor < min(built):
-        return f"PyTorch {torch.__version__} has no kernels for {torch.cuda.get_device_name(index)} (try cu126)"
-    return None
-
-
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    if device.type == "cuda":
-        native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        features = torch.cpu.get_capabilities()
-        native_bf16 = device.type == "cpu" and bool(features.get("amx_bf16") or features.get("avx512_bf16"))
-    if name == "auto":
-        return torch.bfloat16 if native_bf16 else torch.float16 if device.type == "cuda" else torch.float32
-    if name == "bfloat16" and device.type == "cuda" and not native_bf16:
-        raise UserError(f"{torch.cuda.get_device_name(device)} can only emulate bfloat16. Use --dtype=float16")
-    if name != "float32" and device.type == "cpu" and not native_bf16:
-        notice(f"warning: this CPU emulates {name}, many times slower than float32")
-    return getattr(torch, name)
-
-
-def _tune_cpu(threads: int | None, local_size: int) -> None:
-    if threads is None and "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1":
-        # That 1 is torchrun's default, which would leave most cores of a laptop idle.
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        threads = max(1, min(allowed, torch.cpu.get_capabilities()["num_physical_cores"]) // local_size)
-    if threads:
-        torch.set_num_threads(threads)
-    if platform.libc_ver()[0] == "glibc":
-        # malloc would hand each step's tensors back to the system, and fault them in again in the next.
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**28)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
 def wrap(model: nn.Module, compile: bool | str, world: World) -> nn.Module:
     """The model to train through. The plain one keeps its parameter names, and saves, scores and samples."""
     # On a CPU, compiling costs up to a minute and gains 10 to 20%, so it is left to those who ask.
     if compile is True or (compile == "auto" and world.device.type == "cuda"):
-        problem = _compiler_problem(world.device)
+        problem = devices.compiler_problem(world.device)
         if problem and compile is True:
             raise UserError(f"compile=True, but torch.compile fails here: {problem}. Use --compile=False")
         if problem:
             notice(f"running eagerly, because torch.compile fails here: {problem}")
         else:
             notice("compiling: the first step takes a minute or two")
-            model = torch.compile(model)  # type: ignore[assignment]
-    if world.size == 1:
+            model = _compile_blocks(model) if world.sharding else torch.compile(model)  # type: ignore[assignment]
+    if world.size == 1 or world.sharding:
         return model
     # DDP regroups its buckets after the first step, which from three processes on changes the rounding,
     # and so a resumed run's bits. Searching for unused parameters turns the regrouping off.
@@ -202,12 +222,16 @@ def wrap(model: nn.Module, compile: bool | str, world: World) -> nn.Module:
     return DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=fixed_buckets)
 
 
-def _compiler_problem(device: torch.device) -> str | None:
-    try:
-        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
-    except Exception as error:  # a missing compiler, missing headers, no Triton, too old a GPU
-        return str(error).strip().partition("\n")[0]
-    return None
+def _compile_blocks(model: Any) -> nn.Module:
+    """FSDP's hooks around each block must run eagerly. So do scoring and sampling, whose shapes vary."""
+
+    def when_training(block: nn.Module) -> Callable:
+        eager, compiled = block.forward, torch.compile(block.forward)
+        return lambda *inputs: (compiled if block.training else eager)(*inputs)
+
+    for block in model.model.layers:
+        block.forward = when_training(block)
+    return model
 
 
 @contextmanager
@@ -218,15 +242,19 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         model.eval()
         yield
     model.train(training)
+    sharding.release(model)
 
 
 def accumulate(model: nn.Module, batches: list[Batch], world: World) -> Iterator[tuple[Batch, float]]:
     """Each micro-batch, with the factor that makes all summed losses one mean over the whole step.
 
-    Gradients are averaged over processes, hence `world.size`, and only after the last micro-batch.
+    Gradients are averaged over processes, hence `world.size`.
     """
     (total,) = world.sum([sum(batch.weight for batch in batches)])
     for batch in batches:
-        waits = isinstance(model, DistributedDataParallel) and batch is not batches[-1]
+        last = batch is batches[-1]
+        if world.sharding:
+            sharding.before_micro_batch(model, last)
+        waits = isinstance(model, DistributedDataParallel) and not last
         with model.no_sync() if waits else nullcontext():  # type: ignore[operator]
             yield batch, world.size / (total or 1)

@@ -6,9 +6,9 @@ import signal
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, Protocol
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,109 +16,39 @@ from torch import Tensor
 from common import checkpoint, console, files, hf, metrics
 from common.batching import stable_hash
 from common.console import UserError, notice, say
-from common.optim import Optimizer, OptimizerSettings
-from common.parallel import DeviceSettings, World
+from common.optim import Optimizer
+from common.plan import Plan
 from common.run_folder import OVERWRITE, RunFolder
-from common.sampling import SamplingSettings
-from common.schedule import ScheduleSettings
-from common.tokenizer import Tokenizer
 from model import Transformer
 
 MAX_BAD_STEPS = 5  # steps in a row without a finite loss or gradient, after which a run stops
 
 
-@dataclass(kw_only=True)
-class RunSettings(SamplingSettings, DeviceSettings, ScheduleSettings, OptimizerSettings):
-    out_dir: str = "out/run"  # the run folder; the same command continues what it holds
-    overwrite: bool = False  # discard the run in out_dir and start afresh
-    init_from: str | None = None  # start from this model folder or hub id, with its architecture and tokenizer
-    seed: int = 0  # of the initial weights, the data order and dropout
-    batch_size: int = 32  # examples in one optimizer step, over all processes
-    micro_batch_size: int | None = None  # examples that a process computes at once; None: its whole share
-    compile: bool | Literal["auto"] = "auto"  # use torch.compile; auto: on a CUDA GPU, where it works
-    activation_checkpointing: bool = False  # recompute each block in the backward pass: less memory, a third slower
-    log_every: int = 10  # steps between lines of metrics; 0: only the last step
-    eval_every: int = 250  # steps between validations and samples; 0: only the last step
-    save_every: int = 250  # steps between checkpoints; 0: only the last step
-    keep_last: int = 2  # checkpoints to keep; 0: all
-    tensorboard: bool = False  # also log to out_dir/tensorboard
-    sample_prompts: list[str] = field(default_factory=list)  # completed at every validation
-
-    LIMITS: ClassVar[dict] = {"batch_size": (1, math.inf), "micro_batch_size": (1, math.inf), "seed": (0, 2**63 - 1)}
-
-
-# What may differ when a run continues. The data is compared by content, not by name.
-FREE = {
-    *("device", "dtype", "threads", "compile", "micro_batch_size", "cache_dir", "out_dir", "overwrite"),
-    *("activation_checkpointing", "packing", "micro_batch_tokens", "preview"),
-    *("log_every", "eval_every", "save_every", "keep_last", "tensorboard", "sample_prompts"),
-    *SamplingSettings().values(),
-    *("max_steps", "epochs", "max_minutes", "data", "val_data", "tokenizer"),
-}
-
-
-class Data(Protocol):
-    name: str
-    fingerprint: str
-    tokenizer: Tokenizer
-
-    def __len__(self) -> int: ...
-
-
 class Run:
-    """`with Run(...) as run: for step in run.steps(): ...`. Every process makes the same calls."""
+    """`with Run(...) as run: for step in run.steps(): ...`. Every process makes the same calls.
+
+    Until `steps` begins, the model is as it was built, even in a run that resumes.
+    """
 
     def __init__(
-        self,
-        stage: str,
-        cfg: RunSettings,
-        world: World,
-        data: Data,
-        model: Transformer,
-        optimizer: Optimizer,
-        scaler: torch.amp.GradScaler,
+        self, stage: str, plan: Plan, model: Transformer, optimizer: Optimizer, scaler: torch.amp.GradScaler
     ) -> None:
-        self.stage, self.cfg, self.world, self.data = stage, cfg, world, data
+        self.stage, self.plan, self.cfg, self.world, self.data = stage, plan, plan.cfg, plan.world, plan.data
         self.model, self.optimizer, self.scaler = model, optimizer, scaler
-        self.folder = RunFolder(cfg.out_dir)
+        self.folder = RunFolder(self.cfg.out_dir, self.cfg.final_folder)
         self.step, self.tokens, self.seconds = 0, 0, 0.0
-        self.total_steps = cfg.max_steps or math.ceil((cfg.epochs or 0) * len(data) / cfg.batch_size)
-        self.finished = False
+        self.total_steps = plan.total_steps
         self._sums: dict[str, Any] = {}
         self._figures: dict[str, float] = {}
         self._new_tokens = self._bad_steps = self._signal = self._saved_step = 0
-        self._best = math.inf
+        self._saved_seconds = 0.0
+        self._warm: tuple[int, float] | None = None  # the step and the clock after this process's first step
         self._parent = os.getppid()
 
-    def _summarize(self) -> None:
-        cfg, config, parameters = self.cfg, self.model.config, list(self.model.parameters())
-        total, trained = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
-        shape = f"{config.n_layer} layers of width {config.dim}, context {config.seq_len:,}"
-        shape += f", {config.experts_per_token} of {config.n_experts} experts" * bool(config.n_experts)
-        length = f"{cfg.max_minutes:g} minutes" if cfg.max_minutes else f"{self.total_steps:,} steps"
-        say(f"tokenizer: {self.data.tokenizer}")
-        say(f"model:     {total:,} parameters{f' ({trained:,} trained)' * (trained < total)}, {shape}")
-        say(f"device:    {self.world}")
-        rate = f"{cfg.optimizer} at {self.optimizer.peak_lr:.3g}"
-        say(f"training:  {length}, batch {cfg.batch_size}, {rate}, {cfg.schedule} schedule")
-
     def __enter__(self) -> "Run":
-        self._summarize()
         with ExitStack() as stack:
-            resume, self.finished = self.world.broadcast(self._open_folder(stack) if self.world.is_main else None)
-            if resume:
-                state = checkpoint.load(resume, self.model, self.optimizer)
-                self.step, self.tokens, self.seconds = state["step"], state["tokens"], state["seconds"]
-                self._saved_step = self.step
-                if state["scaler"]:
-                    self.scaler.load_state_dict(state["scaler"])
-                say(f"resuming from {resume}")
-            if self.world.is_main and not self.finished:
-                self.folder.rewind(self.step)
-                self._metrics = metrics.Metrics(self.folder.metrics, self.cfg.tensorboard, self.step + 1)
-                stack.callback(self._metrics.close)
-            for number in (signal.SIGINT, signal.SIGTERM):
-                stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
+            opened = self._open_folder(stack) if self.world.is_main else None
+            self._resume, self.finished, self._best = self.world.broadcast(opened)
             self._cleanup = stack.pop_all()
         return self
 
@@ -126,31 +56,30 @@ class Run:
         with self._cleanup:
             if isinstance(error, Exception):
                 text = f"{error}\n" if isinstance(error, UserError) else "".join(traceback.format_exception(error))
-                with (self.folder.path / "log.txt").open("a", encoding="utf-8") as log:
-                    log.write(f"error in rank {self.world.rank}: {text}")
+                self.folder.log_error(f"error in rank {self.world.rank}: {text}")
 
-    def _open_folder(self, stack: ExitStack) -> tuple[Any, bool]:
-        cfg = self.cfg
+    def _open_folder(self, stack: ExitStack) -> tuple[Path | None, bool, float]:
+        cfg, base = self.cfg, self.plan.base
         if cfg.tensorboard:
             metrics.check_tensorboard()
-        stack.enter_context(self.folder.claim())
-        meta = {
+        meta = (cfg.extra_meta(cfg) if cfg.extra_meta else {}) | {
             "stage": self.stage,
-            "settings": {name: value for name, value in cfg.values().items() if not callable(value)},
+            "settings": {name: "a function" if callable(value) else value for name, value in cfg.values().items()},
             "length": [cfg.max_minutes, "minutes"] if cfg.max_minutes else [self.total_steps, "steps"],
             "data_name": self.data.name,
             "data_fingerprint": self.data.fingerprint,
+            "base_fingerprint": base and base.fingerprint,
         }
-        resume, finished = self.folder.open(meta, FREE, cfg.overwrite)
+        stack.enter_context(self.folder.claim())
+        resume, finished = self.folder.open(meta, cfg.FREE, cfg.overwrite, self.plan.disk_bytes() * cfg.check_disk)
         if finished:
             say(f"{self.folder.path} is finished. A greater length extends it; {OVERWRITE}")
-            return None, True
+            return None, True, math.inf
         console.log.attach(self.folder.path / "log.txt")
         stack.callback(console.log.attach, None)
         self.folder.keep_source(cfg.config_files)
-        if (self.folder.best / "score.json").exists():  # it may be later than the checkpoint
-            self._best = files.read_json(self.folder.best / "score.json")["val_loss"]
-        return resume, False
+        score = self.folder.best / "score.json"  # it may be later than the checkpoint
+        return resume, False, _badness(files.read_json(score)) if score.exists() else math.inf
 
     def _on_signal(self, number: int, frame: object) -> None:
         self._signal = number
@@ -169,7 +98,7 @@ class Run:
 
     def baseline(self, validate: Callable[[], dict[str, float]]) -> None:
         """Say where a model that was trained before stands on the validation data."""
-        if self.cfg.init_from and self.step == 0 and not self.finished and (figures := validate()):
+        if self.cfg.init_from and not self._resume and not self.finished and (figures := validate()):
             say("before training: " + "  ".join(f"{name} {value:.4f}" for name, value in figures.items()))
 
     def due(self, every: int) -> bool:
@@ -179,31 +108,49 @@ class Run:
         """The steps that remain. After each it logs and saves as due; after the last it writes the model."""
         if self.finished:
             return
-        self._started = time.perf_counter() - self.seconds
-        self._logged = (self.tokens, self.seconds)
-        self._estimate_length()
+        self._begin()
         with console.progress("training", self.total_steps, initial=self.step, unit="step") as bar:
             while self.step < self.total_steps:
                 self.step += 1
                 torch.manual_seed(stable_hash(self.cfg.seed, self.step, self.world.rank))  # for dropout
                 yield self.step
                 self._end_step()
-                self._estimate_length()
-                bar.total = self.total_steps
+                if self.cfg.max_minutes and self.step < self.total_steps:
+                    bar.total = self.total_steps = self.step + max(1, self._steps_left())
+                    self._warm = self._warm or (self.step, self.seconds)
                 bar.update()
+        with self._on_main(self.folder.new_model()) as draft:
+            hf.save(draft, self.model, self.data.tokenizer)
         if self.world.is_main:
-            with files.new_files(self.folder.path, "config.json", replaces=self.folder.model_files()) as draft:
-                hf.save(draft, self.model, self.data.tokenizer)
             self.folder.mark_finished()
-        say(f"finished {self.step:,} steps in {self.seconds:.1f} s: {self.folder.path}")
+        say(f"finished {self.step:,} steps in {self.seconds:.1f} s: {self.folder.final}")
 
-    def _estimate_length(self) -> None:
-        """Under max_minutes, the length in steps follows from the pace so far."""
-        if self.cfg.max_minutes and (self.step == 0 or self.step != self.total_steps):
-            left = 60 * self.cfg.max_minutes - self.seconds
-            steps_left = int(left * self.step / self.seconds) if self.step else 10**6
-            over = left <= 0 and self.step == self._saved_step and self.total_steps == 0  # resumed at its end
-            self.total_steps = self.step + (0 if over else max(1, steps_left))
+    def _begin(self) -> None:
+        ended = False
+        if self._resume:
+            state = checkpoint.load(self._resume, self.model, self.optimizer)
+            self.step, self.tokens, self.seconds = state["step"], state["tokens"], state["seconds"]
+            self._saved_step, self._saved_seconds = self.step, self.seconds
+            ended = state["ended_minutes"] == self.cfg.max_minutes
+            if state["scaler"]:
+                self.scaler.load_state_dict(state["scaler"])
+            say(f"resuming from {self._resume}")
+        if self.cfg.max_minutes:
+            self.total_steps = self.step + (0 if ended else self._steps_left())
+        if self.world.is_main:
+            self.folder.rewind(self.step)
+            self._metrics = metrics.Metrics(self.folder.metrics, self.cfg.tensorboard, self.step + 1)
+            self._cleanup.callback(self._metrics.close)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            self._cleanup.callback(signal.signal, number, signal.signal(number, self._on_signal))
+        self._started, self._logged = time.perf_counter() - self.seconds, (self.tokens, self.seconds)
+
+    def _steps_left(self) -> int:
+        """Under max_minutes, the length follows from the pace. The first step may compile, so it does not count."""
+        left = 60 * (self.cfg.max_minutes or 0) - self.seconds
+        if left <= 0 or not self._warm:
+            return 10**6 if left > 0 else 0
+        return math.ceil(left * (self.step - self._warm[0]) / (self.seconds - self._warm[1]))
 
     def _end_step(self) -> None:
         # A process that outlives a killed torchrun stops too, or it would hold the folder unseen.
@@ -216,47 +163,65 @@ class Run:
         row = {"step": self.step, **dict(zip(self._sums, sums, strict=True)), **self._figures}
         self._sums, self._figures, self._new_tokens = {}, {}, 0
 
-        if self.due(self.cfg.log_every) or "val_loss" in row:
-            self._log(row)
+        if self.world.is_main:
+            self._log(row | {"tokens": self.tokens, "seconds": self.seconds})
         self._check_finite(row)
-        if self.world.is_main and row.get("val_loss", math.inf) < self._best:
-            with files.new_folder(self.folder.best) as draft:
-                hf.save(draft, self.model, self.data.tokenizer)
-                files.write_json(draft / "score.json", {"step": self.step, "val_loss": row["val_loss"]})
-            self._best = row["val_loss"]
+        if _badness(row) < self._best:
+            self._save_best(row)
+        overdue = 0 < 60 * self.cfg.save_minutes <= self.seconds - self._saved_seconds
+        wanted = stopping or overdue or self.due(self.cfg.save_every)
         # While steps fail, the weights are suspect, and must not push out the last good checkpoint.
-        if self.step == self.total_steps or ((stopping or self.due(self.cfg.save_every)) and not self._bad_steps):
+        if self.step == self.total_steps or (wanted and not self._bad_steps):
             self._save()
         if stopping and self.step < self.total_steps:
             notice(f"stopped after step {self.step}. The same command goes on from step {self._saved_step}")
             raise SystemExit(128 + (self._signal or signal.SIGTERM))
 
     def _log(self, row: dict[str, float]) -> None:
-        speed = (self.tokens - self._logged[0]) / (self.seconds - self._logged[1])
-        self._logged = (self.tokens, self.seconds)
-        if self.world.is_main:
-            self._metrics.write(row | {"tokens": self.tokens, "seconds": self.seconds, "tokens_per_second": speed})
+        if self.due(self.cfg.log_every) or any(name.startswith("val_") for name in row):
+            speed = (self.tokens - self._logged[0]) / (self.seconds - self._logged[1])
+            self._logged = (self.tokens, self.seconds)
+            self._metrics.write(row | {"tokens_per_second": speed})
+        if self.cfg.report:
+            epochs = self.cfg.batch_size / len(self.data)
+            course = {"total_steps": self.total_steps, "epoch": self.step * epochs}
+            self.cfg.report(row | course | {"total_epochs": self.cfg.epochs or self.total_steps * epochs})
 
     def _check_finite(self, row: dict[str, float]) -> None:
+        loss, norm = row["loss"], row["grad_norm"]
         normal_overflow = self.scaler.is_enabled() and self.scaler.get_scale() >= 1
-        if math.isfinite(row["loss"]) and (math.isfinite(row["grad_norm"]) or normal_overflow):
+        if math.isfinite(loss) and (math.isfinite(norm) or normal_overflow):
             self._bad_steps = 0
         else:
             self._bad_steps += 1
-            notice(
-                f"warning: step {self.step} is skipped: loss {row['loss']:.4g}, gradient norm {row['grad_norm']:.4g}"
-            )
+            notice(f"warning: step {self.step} is skipped: loss {loss:.4g}, gradient norm {norm:.4g}")
         if self._bad_steps >= MAX_BAD_STEPS or not math.isfinite(row.get("val_loss", 0)):
             kept = f"{self.folder.checkpoint(self._saved_step)} is intact" if self._saved_step else "nothing is saved"
             raise UserError(f"the loss or gradient is no longer finite at step {self.step}, and {kept}. Lower lr")
 
-    def _save(self) -> None:
-        if self.world.is_main:
-            files.sync(self.folder.metrics)
-            state = {"step": self.step, "tokens": self.tokens, "seconds": self.seconds}
-            state["scaler"] = self.scaler.state_dict()  # type: ignore[assignment]
-            checkpoint.save(self.folder.checkpoint(self.step), self.model, self.data.tokenizer, self.optimizer, state)
-            for step in self.folder.checkpoint_steps()[: -self.cfg.keep_last]:
-                files.remove(self.folder.checkpoint(step))
+    def _on_main(self, writing: AbstractContextManager[Path]) -> AbstractContextManager[Path | None]:
+        """The main process writes. The others get None, and only help to gather the tensors."""
+        return writing if self.world.is_main else nullcontext()
+
+    def _save_best(self, row: dict[str, float]) -> None:
+        with self._on_main(files.new_folder(self.folder.best)) as draft:
+            hf.save(draft, self.model, self.data.tokenizer)
+            if draft:
+                scores = {name: value for name, value in row.items() if name.startswith("val_")}
+                files.write_json(draft / "score.json", {"step": self.step} | scores)
         self.world.barrier()
-        self._saved_step = self.step
+        self._best = _badness(row)
+
+    def _save(self) -> None:
+        state: dict[str, Any] = {"step": self.step, "tokens": self.tokens, "seconds": self.seconds}
+        state["scaler"] = self.scaler.state_dict()
+        state["ended_minutes"] = self.cfg.max_minutes if self.step == self.total_steps else 0
+        with self._on_main(self.folder.new_checkpoint(self.step, self.cfg.keep_last)) as draft:
+            checkpoint.save(draft, self.model, self.data.tokenizer, self.optimizer, state)
+        self.world.barrier()
+        self._saved_step, self._saved_seconds = self.step, self.seconds
+
+
+def _badness(figures: dict[str, float]) -> float:
+    """What the best model has least of."""
+    return figures.get("val_loss", math.inf)

@@ -5,7 +5,7 @@ import platform
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from common.console import UserError, notice
 from common.settings import ROOT
 
 OVERWRITE = "--overwrite starts afresh, or choose another out_dir"
-_FOLDERS = ("best", "checkpoints", "source", "tensorboard")
+_FOLDERS = ("best", "final", "checkpoints", "source", "tensorboard")
 _MODEL_FILE = re.compile(
     r"(config|generation_config|flatlm|tokenizer|tokenizer_config)\.json|adapter"
     r"|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
@@ -25,9 +25,14 @@ _MODEL_FILE = re.compile(
 _FOREIGN = ("*.safetensors", "*.pt", "*.pth", "*.ckpt", "*.gguf", "pytorch_model*", "checkpoint-*", "global_step*")
 
 
+def _model_files(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("*") if _MODEL_FILE.fullmatch(path.name)]
+
+
 class RunFolder:
-    def __init__(self, out_dir: str) -> None:
+    def __init__(self, out_dir: str, final_folder: bool = False) -> None:
         self.path = Path(out_dir).expanduser()
+        self.final = self.path / "final" if final_folder else self.path
         self.meta = self.path / "training-meta.json"
         self.metrics = self.path / "metrics.jsonl"
         self.best = self.path / "best"
@@ -42,10 +47,7 @@ class RunFolder:
     def _written(self) -> list[Path]:
         """What a run writes, apart from training-meta.json. Other files in the folder are the user's."""
         names = (*_FOLDERS, "metrics.jsonl", "log.txt")
-        return [path for path in self.path.glob("*") if path.name in names] + self.model_files()
-
-    def model_files(self) -> list[Path]:
-        return [path for path in self.path.glob("*") if _MODEL_FILE.fullmatch(path.name)]
+        return [path for path in self.path.glob("*") if path.name in names] + _model_files(self.path)
 
     @contextmanager
     def claim(self) -> Iterator[None]:
@@ -64,15 +66,17 @@ class RunFolder:
                 files.recover(parent)
             yield
 
-    def open(self, meta: dict[str, Any], free: set[str], overwrite: bool) -> tuple[Path | None, bool]:
+    def open(self, meta: dict[str, Any], free: set[str], overwrite: bool, disk_bytes: int) -> tuple[Path | None, bool]:
         """Record this command. Returns the checkpoint to resume from, and whether the run is finished.
 
         Settings outside `free` must be those that the run began with.
         """
         old = files.read_versioned(self.meta) if self.meta.exists() else {}
-        has_model = (self.path / "config.json").exists()
+        has_model = (self.final / "config.json").exists()
+        has_results = self.checkpoint_steps() or self.best.exists() or old.get("finished") or has_model
         resume = None
-        if overwrite or old.get("discarded") or not (self.checkpoint_steps() or has_model or self.best.exists()):
+        if overwrite or old.get("discarded") or not has_results:
+            self._check_space(disk_bytes)
             self._check_not_input(meta["settings"].get("init_from"))
             files.write_versioned(self.meta, {"discarded": True})  # a kill from here on leaves nothing to resume
             for path in self._written():
@@ -81,12 +85,22 @@ class RunFolder:
             self._check_same(old, meta, free)
             if not self._grows(old, meta) and old["finished"] and has_model:
                 return None, True
+            self._check_space(disk_bytes)
             resume = checkpoint.newest_whole([self.checkpoint(step) for step in self.checkpoint_steps()])
             if has_model and not resume:
                 raise UserError(f"{self.path} has no checkpoint to go on from. Use it as init_from, or: {OVERWRITE}")
         versions = {"python": platform.python_version(), "torch": torch.__version__}
         files.write_versioned(self.meta, meta | {"versions": versions, "finished": False})
         return resume, False
+
+    def _check_space(self, needed: int) -> None:
+        paths = (path for top in self._written() for path in (top, *top.rglob("*")))
+        room = shutil.disk_usage(self.path).free + sum(path.stat().st_size for path in paths if path.is_file())
+        if needed > room:
+            raise UserError(
+                f"the run needs up to {needed / 1e9:.2f} GB in {self.path}, which has room for {room / 1e9:.2f}. "
+                "Free some space, lower keep_last, choose another out_dir, or set --check_disk=False"
+            )
 
     def _check_not_input(self, init_from: str | None) -> None:
         if init_from and Path(init_from).expanduser().resolve().is_relative_to(self.path.resolve()):
@@ -101,12 +115,17 @@ class RunFolder:
         if names:
             changes = "; ".join(f"{name}={before[name]!r}, not {now[name]!r}" for name in names)
             raise UserError(f"{self.path} holds a run with {changes}. {OVERWRITE}")
+        if old["base_fingerprint"] != new["base_fingerprint"]:
+            was, is_now = (f"{m['settings']['init_from']} (fingerprint {m['base_fingerprint']})" for m in (old, new))
+            raise UserError(f"{self.path} holds a run with init_from={was}, not {is_now}. {OVERWRITE}")
         if old["data_fingerprint"] != new["data_fingerprint"]:
             was, is_now = (f"{meta['data_name']} (fingerprint {meta['data_fingerprint']})" for meta in (old, new))
             raise UserError(f"{self.path} holds a run on other data or tokens: {was}, not {is_now}. {OVERWRITE}")
 
     def _grows(self, old: dict[str, Any], new: dict[str, Any]) -> bool:
         (before, old_unit), (now, unit) = old["length"], new["length"]
+        if unit == "steps" != old_unit:
+            before, old_unit = max(self.checkpoint_steps(), default=0), unit
         if unit == old_unit and now < before:
             raise UserError(f"{self.path} holds a run of {before} {unit}, which cannot shrink to {now}. {OVERWRITE}")
         if old["length"] != new["length"]:
@@ -115,6 +134,23 @@ class RunFolder:
                 f"so the rate may jump back up. {OVERWRITE}"
             )
         return old["length"] != new["length"]
+
+    @contextmanager
+    def new_checkpoint(self, step: int, keep_last: int) -> Iterator[Path]:
+        """An empty folder to fill. Older checkpoints go only when it is whole and on the disk."""
+        files.sync(self.metrics)
+        with files.new_folder(self.checkpoint(step)) as draft:
+            yield draft
+        for older in self.checkpoint_steps()[:-keep_last]:
+            files.remove(self.checkpoint(older))
+
+    def new_model(self) -> AbstractContextManager[Path]:
+        return files.new_files(self.final, "config.json", replaces=_model_files(self.final))
+
+    def log_error(self, text: str) -> None:
+        # With the disk full, or on a node without the folder, the error itself must still come out.
+        with suppress(OSError), (self.path / "log.txt").open("a", encoding="utf-8", errors="replace") as log:
+            log.write(text)
 
     def mark_finished(self) -> None:
         files.write_json(self.meta, files.read_json(self.meta) | {"finished": True})

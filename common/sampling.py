@@ -9,10 +9,12 @@ import torch
 from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
+from common import sharding
 from common.chat import Chat
 from common.console import say
 from common.conversations import Conversation
 from common.parallel import World, evaluating
+from common.records import Row
 from common.settings import BaseSettings
 from common.tokenizer import Tokenizer
 from model import KVCache, Transformer
@@ -52,8 +54,12 @@ class PromptCache(KVCache):
 
     tokens: Tensor | None = None  # (B, length)
 
+    def select(self, rows: Tensor) -> None:
+        self.buffers = {layer: buffer.index_select(1, rows) for layer, buffer in self.buffers.items()}
+        self.padding = None if self.padding is None else self.padding[rows]
 
-@torch.inference_mode()
+
+@torch.no_grad()
 def generate(
     model: Transformer,
     tokenizer: Tokenizer,
@@ -61,8 +67,12 @@ def generate(
     cfg: SamplingSettings,
     generator: torch.Generator,
     cache: PromptCache | None = None,
+    copies: int = 1,
 ) -> Iterator[list[int | None]]:
-    """For each step, the next token of every prompt. A stop token is a row's last; after it comes None."""
+    """For each step, the next token of `copies` samples of every prompt. After a row's stop token comes None.
+
+    With a sharded model every process must call it, and all go on until the last row anywhere has stopped.
+    """
     context, device, width = model.config.seq_len, generator.device, max(map(len, prompts))
     unassigned = torch.tensor(tokenizer.unassigned(model.config.vocab_size), dtype=torch.long, device=device)
     # Padding repeats a row's first token, and so adds none to the repetition penalty.
@@ -77,22 +87,32 @@ def generate(
     first = start_at(max(0, width - context))  # the first token that the model sees
     if cache.tokens is not None and len(prompts) == 1:
         cache.length = len(os.path.commonprefix([cache.tokens[0].tolist(), prompts[0][first:-1]]))
-    running = [True] * len(prompts)
+    samples = list(range(len(prompts) * copies))  # the sample that each row of the batch writes
+    running = set(samples)
     for _ in range(cfg.max_new_tokens):
         if tokens.size(1) - first > context:  # the model has never seen a longer text: go on from the later half
             first = start_at(tokens.size(1) - max(1, context // 2))
-        logits = model(tokens[:, first + cache.length :], cache=cache)[:, -1].float()  # (B, V)
-        chosen = pick(logits.index_fill_(1, unassigned, -torch.inf), tokens, cfg, generator)
+        with torch.inference_mode(not sharding.of(model)), torch.no_grad():  # faster, but FSDP cannot take it
+            logits = model(tokens[:, first + cache.length :], cache=cache)[:, -1].float()  # (B, V)
+            logits.index_fill_(1, unassigned, -torch.inf)
+        # The rows fan out once each prompt has been read, and thin out when a quarter of them has stopped.
+        kept = [row for row, sample in enumerate(samples) if sample in running] or [0]
+        if len(tokens) < len(samples) or len(kept) <= 0.75 * len(samples):
+            rows = torch.tensor(kept, device=device) // (len(samples) // len(tokens))
+            samples, tokens, padding, logits = [samples[row] for row in kept], tokens[rows], padding[rows], logits[rows]
+            cache.select(rows)
+        chosen = pick(logits, tokens, cfg, generator)
         cache.tokens, tokens = tokens[:, first:], torch.cat([tokens, chosen[:, None]], dim=1)
-        step = [token if alive else None for token, alive in zip(chosen.tolist(), running, strict=True)]
-        yield step
-        running = [token is not None and token not in tokenizer.stop_ids for token in step]
-        if not any(running):
+        written = {sample: token for sample, token in zip(samples, chosen.tolist(), strict=True) if sample in running}
+        yield [written.get(sample) for sample in range(len(prompts) * copies)]
+        running = {sample for sample, token in written.items() if token not in tokenizer.stop_ids}
+        if not sharding.anywhere(model, bool(running)):
             return
 
 
 def encode_prompt(tokenizer: Tokenizer, text: str, chat: Chat | None = None, system: str | None = None) -> list[int]:
     """With a chat format the text is the user's turn. Without, an empty one stands for the start of a document."""
+    Row("the prompt", None).valid_text(text + (system or ""))
     if chat:
         opening = [{"role": "system", "content": system}] if system else []
         return chat.prompt(Conversation([*opening, {"role": "user", "content": text}]))
@@ -101,13 +121,23 @@ def encode_prompt(tokenizer: Tokenizer, text: str, chat: Chat | None = None, sys
 
 def stream_text(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int | None]) -> Iterator[str]:
     """The text of tokens as they come, without the stop token, in whole characters: one may take several tokens."""
-    stream = DecodeStream(ids=prompt, skip_special_tokens=False)
+    unfinished = tokenizer.decode(prompt[-4:]).endswith("\ufffd")  # the stream would take that for half a character
+    stream, held = DecodeStream(ids=[] if unfinished else prompt, skip_special_tokens=False), []
     for token in tokens:
-        if token is not None and token not in tokenizer.stop_ids and (text := stream.step(tokenizer.backend, token)):
+        if token is None or token in tokenizer.stop_ids:
+            continue
+        held.append(token)
+        try:
+            text = stream.step(tokenizer.backend, token)
+        except Exception:  # under byte fallback, one invalid byte changes how those before it were read
+            stream, text = DecodeStream(ids=[token], skip_special_tokens=False), tokenizer.decode(held)
+        if text:
+            held = []
             yield text
 
 
 class Completion(NamedTuple):
+    ids: list[int]  # with the stop token, if there is one
     text: str
     stopped: bool  # by itself, before max_new_tokens
 
@@ -118,13 +148,15 @@ def complete(
     prompts: list[list[int]],
     cfg: SamplingSettings,
     generator: torch.Generator,
+    copies: int = 1,
 ) -> list[Completion]:
-    steps = list(generate(model, tokenizer, prompts, cfg, generator))
-    rows = [[step[row] for step in steps] for row in range(len(prompts))]
-    return [
-        Completion("".join(stream_text(tokenizer, prompt, row)), not tokenizer.stop_ids.isdisjoint(row))
-        for prompt, row in zip(prompts, rows, strict=True)
-    ]
+    steps = list(generate(model, tokenizer, prompts, cfg, generator, copies=copies))
+    completions = []
+    for row in range(len(prompts) * copies):
+        ids = [token for step in steps if (token := step[row]) is not None]
+        text = "".join(stream_text(tokenizer, prompts[row // copies], ids))
+        completions.append(Completion(ids, text, not tokenizer.stop_ids.isdisjoint(ids)))
+    return completions
 
 
 class Samples:
@@ -136,7 +168,7 @@ class Samples:
         self.prompts = [encode_prompt(tokenizer, text, chat) for text in texts]
 
     def show(self, model: Transformer, cfg: SamplingSettings, world: World) -> None:
-        if self.prompts and world.is_main:
+        if self.prompts and (world.is_main or world.sharding):
             generator = torch.Generator(world.device).manual_seed(0)  # training's random numbers stay as they are
             with evaluating(model), world.autocast():
                 completions = complete(model, self.tokenizer, self.prompts, cfg, generator)

@@ -139,7 +139,8 @@ def _run_config(path: Path, kinds: dict[str, Any]) -> dict[str, Any]:
         exec(compile(tree, path, "exec"), scope)
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        raise UserError(f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from error
+        problem = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        raise UserError(f"{path}{f', line {lines[-1]}' if lines else ''}: {problem}") from error
     imported = {node.asname or node.name for node in ast.walk(tree) if isinstance(node, ast.alias)}
 
     def is_private(name: str, value: object) -> bool:

@@ -11,7 +11,7 @@ from common.conversations import PROMPTS, RESPONSES, TURNS, lowered
 from common.records import Row
 from common.tokenizer import Tokenizer
 
-_NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?")
+_NUMBER = re.compile(r"(?:(?<![\d)])-)?(?:\d[\d,]*(?:\.\d+)?|(?<![\w.])\.\d+)")
 
 
 class Question(NamedTuple):
@@ -53,6 +53,10 @@ def choice(row: Row) -> Question:
         options, labels = options.get("text"), [str(label) for label in options.get("label", [])]
     if not isinstance(options, list) or len(options) < 2 or not all(isinstance(o, str) and o for o in options):
         raise UserError(f"{row.where}: choices must be a list of two or more texts: {excerpt(row.value, 160)}")
+    if not labels and fields.get("answer") in options:  # the answer is spelt out
+        if gold.isdecimal() and int(gold) < len(options) and options[int(gold)] != gold:
+            raise UserError(f"{row.where}: is '{gold}' an option or its number? Give the number, from 0, as gold")
+        labels = [option.strip() for option in options] if len(gold) > 1 or gold.isdecimal() else []
     labels = labels or [str(i) if gold.isdecimal() else chr(ord("A") + i) for i in range(len(options))]
     if gold not in labels:
         raise UserError(f"{row.where}: the right answer '{gold}' is none of {', '.join(labels)}")

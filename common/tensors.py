@@ -1,22 +1,36 @@
 """Named tensors on disk, as safetensors in shards. They stream, so that neither way doubles the memory."""
 
 import json
+import math
+from collections import deque
 from collections.abc import Container, Iterable
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
-from common import files
+from common import files, sharding
 from common.console import UserError
 
 SHARD_BYTES = 2**31
 
 
-def save(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]], shard_bytes: float | None = None) -> None:
-    """Write `stem.safetensors` or, for a large model, numbered shards and an index as transformers does."""
+def shard_bytes(model: nn.Module) -> int:
+    """A file's tensors are all in memory while it is written. Of a sharded model that must be a small part."""
+    return SHARD_BYTES // 8 if sharding.of(model) else SHARD_BYTES
+
+
+def save(folder: Path | None, stem: str, tensors: Iterable[tuple[str, Tensor]], limit: float = math.inf) -> None:
+    """Write `stem.safetensors` or, past `limit` bytes, numbered shards and an index as transformers does.
+
+    Sharded tensors are gathered one by one: every process must call it, and all but the one that writes pass None.
+    """
+    tensors = ((name, sharding.whole(tensor)) for name, tensor in tensors)
+    if folder is None:
+        deque(tensors, maxlen=0)
+        return
     shards: list[list[str]] = []
     held: dict[str, Tensor] = {}
     sizes = [0]
@@ -32,7 +46,7 @@ def save(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]], shard_b
         held.clear()
 
     for name, tensor in tensors:
-        if held and sizes[-1] + tensor.nbytes > (shard_bytes or SHARD_BYTES):
+        if held and sizes[-1] + tensor.nbytes > limit:
             flush()
             sizes.append(0)
         held[name] = tensor.detach().cpu().contiguous()
@@ -62,7 +76,6 @@ def index(folder: Path, stem: str) -> dict[str, Path]:
     raise UserError(f"{single} is missing. Weights in a pickle (.bin, .pt) are not read, as that can run code")
 
 
-@torch.no_grad()
 def load(folder: Path, stem: str, targets: dict[str, Tensor], may_have: Container[str] = ()) -> None:
     """Fill every target from its stored tensor. Stored ones that are left over must be in `may_have`."""
     stored = {name: path for name, path in index(folder, stem).items() if not name.endswith("rotary_emb.inv_freq")}
@@ -78,7 +91,7 @@ def load(folder: Path, stem: str, targets: dict[str, Tensor], may_have: Containe
             tensor = torch.cat([tensor, mean.expand(len(target) - len(tensor), -1)])
         if tensor.shape != target.shape:
             raise UserError(f"{folder}: {name} is {list(tensor.shape)}, but model.py makes {list(target.shape)}")
-        target.copy_(tensor)
+        sharding.assign(target, tensor)
 
 
 def read(path: Path, name: str) -> Tensor:

@@ -46,6 +46,18 @@ def launch(script, *configs, check=True, stdin=None, **values):
     return result
 
 
+def in_turn(folder, jobs, processes=2):
+    """Run jobs, each `name: (script, settings)`, under one torchrun. `stop_at` sends SIGTERM in that step."""
+    jobs = {name: (script, {"out_dir": folder / name} | values) for name, (script, values) in jobs.items()}
+    (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
+    launch("tests/in_turn", folder / "jobs.json", processes=processes)
+
+
+def assert_same_curve(folder, reference, rel=2e-3):
+    for name in set(metrics(reference)[-1]) - {"seconds", "tokens_per_second"}:
+        assert metrics(folder, name) == pytest.approx(metrics(reference, name), rel=rel, abs=1e-5), (folder.name, name)
+
+
 def metrics(folder, name=None):
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     return rows if name is None else [row[name] for row in rows if name in row]

@@ -52,6 +52,10 @@ def read(bpe):
         ({"input": "q", "output": "a"}, QA),
         ({" Question": "q", "Answer": "a", "messages": None}, QA),
         ({"prompt": QA[:1], "completion": QA[1:]}, QA),
+        ({"system_prompt": "s", "question": "q", "response": "a"}, turns(("system", "s")) + QA),
+        ({"instruction": "i", "question": "q", "answer": "a"}, turns(("user", "i\n\nq"), ("assistant", "a"))),
+        ({"prompt": QA + QA[:1], "completion": "a"}, [QA[0], QA[1] | {"weight": 0}, *QA]),
+        ({"messages": turns(("tool", [{"x": 1}]))}, turns(("tool", '[{"x": 1}]'))),
         ({"question": "q", "answer": 0}, turns(("user", "q"), ("assistant", "0"))),
         ({"instruction": "q", "input": "i", "output": "a"}, turns(("user", "q\n\ni"), ("assistant", "a"))),
         ({"system": "s", "history": [["q", "a"]], "prompt": "q", "response": "a"}, turns(("system", "s")) + QA + QA),
@@ -128,6 +132,13 @@ def test_every_row_is_accounted_for(read):
     whole = "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n[[a<|im_end|>]]"
     assert examples.marked(*examples[0]) == examples.marked(*examples[1]) == whole
     assert examples.lengths[2] == 40 and examples.marked(*examples[2]).endswith("xx]]")
+
+
+def test_text_that_is_not_trained_on_is_reported(read):
+    thinking = [QA[0], QA[1] | {"reasoning_content": "because"}]
+    report = read([{"prompt": "", "response": "a", "hint": "h"}, thinking]).report()
+    assert "the field 'hint' is not used" in report and "turn is empty" in report and "leaves out some" in report
+    assert "\n" not in read([{"prompt": "q<|im_end|>", "response": "a", "input": ""}]).report()
 
 
 def test_no_trainable_row_is_an_error_that_shows_the_first(read):

@@ -56,6 +56,8 @@ def test_layouts_of_multiple_choice(row):
 def test_a_bad_benchmark_row_is_named(evaluate, base_run):
     with pytest.raises(UserError, match="line 1: the right answer '2' is none of 0, 1"):
         evaluate(base_run, [{"query": "a", "choices": ["x", "y"], "gold": 2}])
+    with pytest.raises(UserError, match="is '2' an option or its number"):
+        evaluate(base_run, [{"query": "a", "choices": ["1", "2", "3"], "answer": "2"}])
 
 
 @pytest.mark.parametrize(
@@ -66,6 +68,8 @@ def test_a_bad_benchmark_row_is_named(evaluate, base_run):
         ("It is 18.\nQuestion: what is 5?", "18", True),
         ("18 at first, then 118", "18", False),
         ("-5", "5", False),
+        ("pages 10-12", "12", True),
+        ("about .5", "5", False),
         ("no idea", "5", False),
         (" paris.\nmore", "Paris", True),
     ],

@@ -1,6 +1,8 @@
+import copy
 import io
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from helpers import call, random_model
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 from common import sampling
 from common.console import UserError
 from common.sampling import PromptCache, SamplingSettings
+from common.tokenizer import Tokenizer
 from model import Transformer
 
 GREEDY = SamplingSettings(temperature=0, max_new_tokens=8)
@@ -64,6 +67,22 @@ def test_padding_ids_are_never_sampled(bpe):
 def test_streaming_gives_whole_characters(bpe):
     ids = bpe.encode("a🙂語b")
     assert len(ids) > 6 and list(sampling.stream_text(bpe, bpe.encode("x"), ids)) == ["a", "🙂", "語", "b"]
+
+
+def test_streaming_survives_invalid_bytes_under_byte_fallback():
+    vocab = {token: id for id, token in enumerate(["<0x0A>", "<0xF0>", "<0x9F>", "a", "</s>"])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
+    tokenizer = Tokenizer(backend, {"eos_token": "</s>"}, "test")
+    assert "".join(sampling.stream_text(tokenizer, [3], [0, 1, 2, 3, 3])) == "\n\ufffd\ufffdaa"
+
+
+@given(PROMPTS)
+def test_copies_of_a_prompt_and_rows_that_stop_early_change_nothing(bpe, prompts):
+    model, tokenizer = random_model(), copy.copy(bpe)
+    tokenizer.stop_ids = set(range(0, 300, 4))
+    together = sampling.complete(model, tokenizer, prompts, GREEDY, torch.Generator(), copies=2)
+    assert [one.ids for one in together] == [tokens(model, tokenizer, [p])[0] for p in prompts for _ in range(2)]
 
 
 def test_a_seed_repeats_samples_that_run_past_the_context(base_run, capsys):

@@ -10,7 +10,7 @@ from helpers import TINY_RUN, call, command, launch, metrics, weights_bytes
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common import parallel
+from common import devices, parallel
 from common.console import UserError
 from common.run_folder import RunFolder
 
@@ -86,21 +86,21 @@ def test_only_the_global_rank_0_is_main():
 def test_a_gpu_without_bfloat16_gets_float16_and_never_an_emulation(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
-    assert parallel.choose_dtype("auto", torch.device("cuda")) == torch.float16
+    assert devices.choose_dtype("auto", torch.device("cuda")) == torch.float16
     with pytest.raises(UserError, match="Tesla T4 can only emulate"):
-        parallel.choose_dtype("bfloat16", torch.device("cuda"))
+        devices.choose_dtype("bfloat16", torch.device("cuda"))
 
 
 @pytest.mark.parametrize(("native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_a_cpu_gets_bfloat16_only_where_it_is_native(monkeypatch, native, dtype):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": native})
-    assert parallel.choose_dtype("auto", torch.device("cpu")) == dtype
+    assert devices.choose_dtype("auto", torch.device("cpu")) == dtype
 
 
 def test_a_gpu_that_this_pytorch_cannot_use_is_named(monkeypatch, capsys):
     fake = {"is_available": True, "device_count": 1, "get_device_capability": (7, 0), "get_device_name": "V100"}
     for name, value in (fake | {"get_arch_list": ["sm_75", "sm_90a", "compute_120"]}).items():
         monkeypatch.setattr(torch.cuda, name, lambda *args, value=value: value)
-    monkeypatch.setattr(parallel.shutil, "which", lambda name: name)
+    monkeypatch.setattr(devices.shutil, "which", lambda name: name)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert parallel.choose_device("auto").type != "cuda" and "no kernels for V100" in capsys.readouterr().err
+    assert devices.choose_device("auto").type != "cuda" and "no kernels for V100" in capsys.readouterr().err

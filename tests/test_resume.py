@@ -8,13 +8,16 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 from helpers import TINY_RUN, call, metrics, weights_bytes
 from safetensors.torch import load_file
 
 import pretrain
 from common import checkpoint, files, tensors
+from common import run as run_module
 from common.console import UserError
 from common.run_folder import RunFolder
 from model import Transformer
@@ -146,6 +149,34 @@ def poison(monkeypatch, calls):
         return original(self, *args) * (math.nan if self.training and next(count) in calls else 1)
 
     monkeypatch.setattr(Transformer, "chunked_nll", poisoned)
+
+
+def test_a_slow_first_step_does_not_shorten_a_timed_run(train, monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+
+    def taking_time(step, total, cfg):
+        clock.now += 40 if step == 1 else 2
+        return 1.0
+
+    monkeypatch.setattr(run_module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(pretrain, "lr_factor", taking_time)
+    folder = train(max_minutes=1, save_every=0, save_minutes=0.1, keep_last=0)
+    assert metrics(folder, "seconds")[-1] == 60 and RunFolder(folder).checkpoint_steps() == [1, 4, 7, 10, 11]
+
+
+def test_too_little_disk_space_is_refused_before_the_first_step(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=500_000))
+    with pytest.raises(UserError, match="needs up to.*keep_last"):
+        train()
+    assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_running_out_of_memory_names_the_settings_that_help(train):
+    with (
+        at_step(2, lambda: torch.empty(2**60, dtype=torch.int8)),
+        pytest.raises(UserError, match="out of memory.*micro_batch_size"),
+    ):
+        train()
 
 
 def test_one_nan_step_is_skipped(train, monkeypatch):

@@ -1,0 +1,62 @@
+"""Making the model to train: new or from a base, with adapters, frozen in part, on its devices."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import torch
+
+from common import hf, lora, sharding
+from common.console import notice
+from common.parallel import World
+from common.run_settings import RunSettings
+from model import ModelConfig, Transformer
+
+
+class Blueprint(NamedTuple):
+    config: ModelConfig
+    base: hf.Stored | None = None
+    markers: Sequence[int] = ()  # chat tokens, whose rows train under LoRA too
+
+
+def skeleton(blueprint: Blueprint, cfg: RunSettings, world: World) -> Transformer:
+    """The model's shapes and dtypes, without any memory."""
+    with torch.device("meta"):
+        return _adapt(hf.blank(blueprint.config), blueprint, cfg, world)
+
+
+def build_model(blueprint: Blueprint, cfg: RunSettings, world: World) -> Transformer:
+    torch.manual_seed(cfg.seed)  # weights start on the CPU, so that a seed gives the same ones on every device
+    if blueprint.base:
+        model = hf.blank(blueprint.config)
+    else:
+        with world.sharding.while_building() if world.sharding else nullcontext():
+            model = Transformer(blueprint.config)
+    world.place(_adapt(model, blueprint, cfg, world))
+    if blueprint.base:
+        hf.fill(model, blueprint.base)
+    if cfg.lora_rank and blueprint.base and (size := blueprint.config.vocab_size) > blueprint.base.config.vocab_size:
+        notice(f"chat tokens were added: before PEFT loads the adapter, call resize_token_embeddings({size})")
+    model.model.recompute = cfg.activation_checkpointing
+    return model
+
+
+def _adapt(model: Transformer, blueprint: Blueprint, cfg: RunSettings, world: World) -> Transformer:
+    if cfg.lora_rank and (base := blueprint.base):
+        # The frozen base takes the precision of the matmuls or, under fp32, that of its file: nothing is lost.
+        dtype = base.dtype if world.dtype == torch.float32 else world.dtype
+        lora.attach(model, cfg, base.tokenizer.name, dtype, list(blueprint.markers))
+    lora.freeze(model, cfg.freeze)
+    return model
+
+
+@torch.no_grad()
+def copy_token(model: Transformer, source: int, target: int) -> None:
+    """Start one token's rows from another's. What the user froze stays as it is."""
+    for layer in (model.model.embed_tokens, model.lm_head):
+        if any(parameter.requires_grad for parameter in layer.parameters()):
+            weight = sharding.whole(layer.weight)
+            weight[target] = weight[source]
+            sharding.assign(layer.weight, weight)
+        elif layer is model.lm_head:
+            notice("warning: the head is frozen, and this base has never ended a turn: it may not learn to stop")

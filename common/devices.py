@@ -1,0 +1,80 @@
+"""What this machine can do: the device, the precision, the threads and the compiler."""
+
+import ctypes
+import os
+import platform
+import shutil
+
+import torch
+
+from common.console import UserError, notice
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        if not (problem := _cuda_problem()):
+            return torch.device("cuda")
+        if shutil.which("nvidia-smi") and "CUDA_VISIBLE_DEVICES" not in os.environ:
+            notice(f"warning: there is an NVIDIA driver, but {problem}. See pytorch.org/get-started for a build")
+        return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+    kind, _, index = name.lower().partition(":")
+    if kind not in ("cuda", "mps", "cpu") or not (index == "" or index.isdecimal()):
+        raise UserError(f"device must be auto, cuda, cuda:N, mps or cpu, not '{name}'")
+    if kind == "cuda" and (problem := _cuda_problem(int(index or 0))):
+        raise UserError(f"device={name}, but {problem}")
+    if kind == "mps" and not torch.backends.mps.is_available():
+        raise UserError("device=mps, but this machine or this PyTorch has no Apple GPU support")
+    return torch.device(kind, int(index)) if index else torch.device(kind)
+
+
+def _cuda_problem(index: int = 0) -> str | None:
+    if not torch.cuda.is_available() or index >= torch.cuda.device_count():
+        return f"PyTorch {torch.__version__} finds no such GPU"
+    major, minor = torch.cuda.get_device_capability(index)
+    built = [int(arch[3:].rstrip("af")) for arch in torch.cuda.get_arch_list() if arch.startswith("sm_")]
+    if built and 10 * major + minor < min(built):
+        return f"PyTorch {torch.__version__} has no kernels for {torch.cuda.get_device_name(index)} (try cu126)"
+    return None
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        features = torch.cpu.get_capabilities()
+        native_bf16 = device.type == "cpu" and bool(features.get("amx_bf16") or features.get("avx512_bf16"))
+    if name == "auto":
+        return torch.bfloat16 if native_bf16 else torch.float16 if device.type == "cuda" else torch.float32
+    if name == "bfloat16" and device.type == "cuda" and not native_bf16:
+        raise UserError(f"{torch.cuda.get_device_name(device)} can only emulate bfloat16. Use --dtype=float16")
+    if name != "float32" and device.type == "cpu" and not native_bf16:
+        notice(f"warning: this CPU emulates {name}, many times slower than float32")
+    return getattr(torch, name)
+
+
+def tune_cpu(threads: int | None, local_size: int) -> None:
+    if threads is None and "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1":
+        # That 1 is torchrun's default, which would leave most cores of a laptop idle.
+        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        threads = max(1, min(allowed, torch.cpu.get_capabilities()["num_physical_cores"]) // local_size)
+    if threads:
+        torch.set_num_threads(threads)
+    if platform.libc_ver()[0] == "glibc":
+        # malloc would hand each step's tensors back to the system, and fault them in again in the next.
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**28)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
+def compiler_problem(device: torch.device) -> str | None:
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+    except Exception as error:  # a missing compiler, missing headers, no Triton, too old a GPU
+        return str(error).strip().partition("\n")[0]
+    return None
+
+
+def out_of_memory(error: BaseException) -> bool:
+    """On a CPU and on MPS it is a plain RuntimeError."""
+    said = isinstance(error, RuntimeError) and any(x in str(error) for x in ("out of memory", "DefaultCPUAllocator"))
+    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)

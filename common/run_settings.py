@@ -1,0 +1,78 @@
+"""The settings that every training script has."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, Protocol
+
+from common.console import UserError
+from common.lora import LoraSettings
+from common.optim import OptimizerSettings
+from common.parallel import ScaleSettings
+from common.sampling import SamplingSettings
+from common.schedule import ScheduleSettings
+from common.tokenizer import Tokenizer
+
+
+class Data(Protocol):
+    """What the shared code needs to know of a stage's data."""
+
+    name: str
+    fingerprint: str
+    tokenizer: Tokenizer
+    longest: int  # the most tokens that one example lays out
+    mean_tokens: float
+
+    def __len__(self) -> int: ...
+
+
+@dataclass(kw_only=True)
+class RunSettings(SamplingSettings, ScaleSettings, LoraSettings, ScheduleSettings, OptimizerSettings):
+    out_dir: str = "out/run"  # the run folder; the same command continues what it holds
+    overwrite: bool = False  # discard the run in out_dir and start afresh
+    init_from: str | None = None  # start from this model folder or hub id, with its architecture and tokenizer
+    seed: int = 0  # of the initial weights, the data order and dropout
+    batch_size: int = 32  # examples in one optimizer step, over all processes
+    micro_batch_size: int | None = None  # examples that a process computes at once; None: what fits
+    grad_accum: int | None = None  # in place of batch_size: micro-batches of each process in one step
+    compile: bool | Literal["auto"] = "auto"  # use torch.compile; auto: for pretraining on a CUDA GPU, where it works
+    activation_checkpointing: bool = False  # recompute each block in the backward pass: less memory, a third slower
+    log_every: int = 10  # steps between lines of metrics; 0: only the last step
+    eval_every: int = 250  # steps between validations and samples; 0: only the last step
+    save_every: int = 250  # steps between checkpoints; 0: only the last step
+    save_minutes: float = 0.0  # also save whenever this long has passed since the last checkpoint; 0: never
+    keep_last: int = 2  # checkpoints to keep; 0: all
+    check_disk: bool = True  # refuse to start without room for the checkpoints and the model
+    final_folder: bool = False  # put the finished model in out_dir/final, not in out_dir itself
+    tensorboard: bool = False  # also log to out_dir/tensorboard
+    sample_prompts: list[str] = field(default_factory=list)  # completed at every validation
+    report: Callable[[dict[str, float]], None] | None = None  # in a config: gets each step's figures
+    extra_meta: Callable[[Any], dict[str, Any]] | None = None  # in a config: from the settings, more for the meta file
+
+    ONE_OF: ClassVar = [("batch_size", "grad_accum")]
+    LIMITS: ClassVar[dict] = {"seed": (0, 2**63 - 1), "dropout": (0, 0.99)}
+    LIMITS.update(dict.fromkeys(["batch_size", "micro_batch_size", "grad_accum"], (1, math.inf)))
+    # What may differ when a run continues. Data and base model are compared by content, not by name.
+    FREE: ClassVar[set[str]] = {
+        *ScaleSettings().values(),
+        *SamplingSettings().values(),
+        *("micro_batch_size", "micro_batch_tokens", "grad_accum", "packing", "compile", "activation_checkpointing"),
+        *("log_every", "eval_every", "save_every", "save_minutes", "keep_last", "tensorboard", "sample_prompts"),
+        *("out_dir", "overwrite", "cache_dir", "check_disk", "preview", "report", "extra_meta"),
+        *("max_steps", "epochs", "max_minutes", "data", "val_data", "tokenizer", "init_from"),
+    }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.grad_accum and not self.micro_batch_size:
+            raise UserError("grad_accum counts micro-batches: set micro_batch_size too, or just batch_size")
+        if self.grad_accum and self.micro_batch_size:
+            processes = self.world_size or int(os.environ.get("WORLD_SIZE", 1))
+            self.batch_size = self.micro_batch_size * self.grad_accum * processes
+        if self.lora_rank and not self.init_from:
+            raise UserError("lora_rank adapts a model that is trained already: give --init_from")
+
+    def total_steps(self, examples: int) -> int:
+        """0 under max_minutes, where only the run itself can tell."""
+        return self.max_steps or math.ceil(round((self.epochs or 0) * examples / self.batch_size, 6))
