@@ -1,21 +1,20 @@
-"""What a step trains on: windows over memory-mapped token files, or packed conversations."""
+"""What a step trains on: windows over memory-mapped token files, packed conversations, or preference pairs."""
 
 import bisect
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from common import files
-from common.batching import Batch, micro_batches, mixed, packed_micro_batches, shuffled
+from common.batching import Batch, hold_out, micro_batches, mixed, of_step, shuffled
 from common.chat import Chat
 from common.console import UserError
-from common.examples import Examples, ExampleSettings, RowSource, name_of, rows_of
+from common.examples import Examples, ExampleSettings, RowSettings, name_of, rows_of
+from common.packing import PackSettings, lay_out
 from common.parallel import World
 from common.sources import Source, Span, check_ids
 from common.tokenizer import Tokenizer
@@ -63,7 +62,8 @@ def stack(rows: list[np.ndarray], world: World) -> Batch:
         padded[: len(row)] = row
     batch = world.to_device(torch.from_numpy(tokens))
     count = sum(len(row) - 1 for row in rows)
-    return Batch(batch[:, :-1].clamp(min=0), batch[:, 1:].contiguous(), count, count)
+    targets = batch[:, 1:].contiguous()
+    return Batch(batch[:, :-1].clamp(min=0), targets, count, count, weights=(targets != IGNORE).float())
 
 
 @dataclass
@@ -121,51 +121,22 @@ class Mixture:
 
 
 @dataclass(kw_only=True)
-class ConversationSettings(ExampleSettings):
-    data: RowSource = None  # files, folders or globs of conversations; in a config, also a function that returns rows
-    val_data: RowSource = None  # validation conversations, in place of val_fraction
-    val_fraction: float = 0.02  # share of the conversations held out for validation
-    packing: bool = True  # lay a micro-batch's conversations end to end; False: in padded rows
-    micro_batch_tokens: int | None = None  # most tokens in a micro-batch of several examples; None: what fits
-
-    LIMITS: ClassVar[dict] = {"val_fraction": (0, 0.9), "micro_batch_tokens": (1, math.inf)}
-
-
-def pack(rows: Sequence[tuple[np.ndarray, np.ndarray]], world: World, end_to_end: bool = True) -> Batch:
-    """Sequences, each its ids and their weights as targets, as a batch in which none sees another."""
-    tokens = sum(len(ids) - 1 for ids, _ in rows)
-    rows = rows or [(np.zeros(2), np.zeros(2))]  # without targets, to keep a process in step
-    columns = [
-        [torch.tensor(ids[:-1].astype(np.int64)) for ids, _ in rows],
-        [torch.tensor(np.where(weights[1:] > 0, ids[1:].astype(np.int64), IGNORE)) for ids, weights in rows],
-        [torch.arange(len(ids) - 1) for ids, _ in rows],
-        [torch.tensor(weights[1:].astype(np.float32)) for _, weights in rows],
-    ]
-    inputs, targets, positions, weights = (
-        torch.cat(column)[None] if end_to_end else pad_sequence(column, batch_first=True, padding_value=padding)
-        for column, padding in zip(columns, (0, IGNORE, -1, 0), strict=True)
-    )
-    total, move = weights.sum(dtype=torch.float64).item(), world.to_device
-    return Batch(move(inputs), move(targets), total, tokens, move(positions), move(weights))
+class ConversationSettings(ExampleSettings, PackSettings, RowSettings):
+    pass
 
 
 class Conversations:
-    """Examples, split into training and validation. Each epoch has a new order."""
+    """Conversations or preference pairs, split into training and validation. Each epoch has a new order."""
 
-    def __init__(self, cfg: ConversationSettings, chat: Chat, seed: int) -> None:
-        if not cfg.data:
-            raise UserError("no data: give --data=FILE, a folder or a glob, or a recipe such as config/sft.py")
+    def __init__(self, cfg: ConversationSettings, chat: Chat, seed: int, kind: type[Examples] = Examples) -> None:
         self.cfg, self.seed, self.tokenizer, self.name = cfg, seed, chat.tokenizer, name_of(cfg.data)
-        self.examples = self.val_examples = Examples(rows_of(cfg.data), self.name, chat, cfg)
-        count = len(self.examples)
+        self.examples = self.val_examples = kind(rows_of(cfg.data), self.name, chat, cfg)
+        self.train, self.val = hold_out(len(self.examples), 0 if cfg.val_data else cfg.val_fraction)
         if cfg.val_data:
-            self.val_examples = Examples(rows_of(cfg.val_data), name_of(cfg.val_data), chat, cfg)
-            self.train, self.val = np.arange(count), np.arange(len(self.val_examples))
-        else:  # the same rows whatever the seed, so that runs can be compared
-            held_out = min(count - 1, round(count * cfg.val_fraction))
-            self.val = np.array(sorted(shuffled(i, count, "validation") for i in range(held_out)), dtype=np.int64)
-            self.train = np.delete(np.arange(count), self.val)
-        self.longest, self.mean_tokens = int(self.examples.lengths.max()), float(self.examples.lengths.mean())
+            self.val_examples = kind(rows_of(cfg.val_data), name_of(cfg.val_data), chat, cfg)
+            self.val = np.arange(len(self.val_examples))
+        sizes = self.examples.lengths.reshape(len(self.examples), -1).sum(axis=1)
+        self.longest, self.mean_tokens = int(sizes.max()), float(sizes.mean())
         parts = [self.examples.fingerprint, self.val_examples.fingerprint, self.tokenizer.fingerprint]
         self.fingerprint = files.digest([*parts, chat.template.source])
 
@@ -174,20 +145,13 @@ class Conversations:
 
     def report(self) -> str:
         reports = dict.fromkeys(examples.report() for examples in (self.examples, self.val_examples))
-        return "\n".join([*reports, f"{len(self.train):,} conversations to train on, {len(self.val):,} to validate on"])
+        return "\n".join([*reports, f"{len(self.train):,} examples to train on, {len(self.val):,} to validate on"])
 
-    def batches(self, step: int, batch_size: int, micro_batch_size: int | None, world: World) -> list[Batch]:
+    def batches(self, step: int, batch_size: int, world: World) -> list[Batch]:
         """This process's micro-batches for a step, which counts from 1."""
-        places = [shuffled(place, len(self), self.seed) for place in range((step - 1) * batch_size, step * batch_size)]
-        return list(self._lay_out(self.examples, self.train[places], micro_batch_size, world))
+        indices = of_step(self.train, step, batch_size, self.seed)
+        return list(lay_out([self.examples[index] for index in indices], self.cfg, world))
 
-    def val_batches(self, micro_batch_size: int | None, world: World) -> Iterator[Batch]:
+    def val_batches(self, world: World) -> Iterator[Batch]:
         for start in range(0, len(self.val), 256):
-            yield from self._lay_out(self.val_examples, self.val[start : start + 256], micro_batch_size, world)
-
-    def _lay_out(self, examples: Examples, indices: np.ndarray, limit: int | None, world: World) -> Iterator[Batch]:
-        lengths = (examples.lengths[indices] - 1).tolist()
-        if not self.cfg.packing:  # each may be padded to the longest
-            lengths = [max(lengths)] * len(lengths)
-        for piece in packed_micro_batches(lengths, world.rank, world.size, limit, self.cfg.micro_batch_tokens or 2**62):
-            yield pack([examples[index] for index in indices[piece]], world, self.cfg.packing)
+            yield from lay_out([self.val_examples[index] for index in self.val[start : start + 256]], self.cfg, world)

@@ -22,14 +22,15 @@ from common import chat, hf, hf_config, parallel, records, tasks
 from common.console import UserError, notice, progress, say
 from common.conversations import FieldSettings
 from common.examples import Examples, ExampleSettings, name_of, rows_of
+from common.packing import PackSettings, Tokens, measure_all
 from common.parallel import World
 from common.sampling import SamplingSettings, complete, encode_prompt
 from common.scoring import score
 from common.settings import launch
 from common.sources import SourceSettings, open_sources, sort_names
 from common.tokenizer import Tokenizer
-from dataset import Windows, pack
-from model import IGNORE, Transformer
+from dataset import Windows
+from model import Transformer, nll
 
 BATCH_TOKENS = 2048
 
@@ -88,8 +89,8 @@ class Evaluation:
         settings = ExampleSettings(**fields, seq_len=self.seq_len, skip_bad_rows=self.cfg.skip_bad_rows)
         examples = Examples(self._rows(), name_of(self.cfg.data), talk, settings)
         notice(examples.report())
-        scored = self._likelihoods([examples[index] for index in range(len(examples))])
-        nats, counts = np.array([(nll, count) for nll, count, _ in scored]).T
+        scored = self._likelihoods([examples[index][0] for index in range(len(examples))])
+        nats, counts = np.array([entry[:2] for entry in scored]).T
         loss = nats.sum() / counts.sum()
         error = tasks.mean_and_error("loss", ((nats - loss * counts) / counts.mean()).tolist())
         return error | {"loss": loss, "rows": len(examples), "tokens": int(counts.sum())}
@@ -100,9 +101,9 @@ class Evaluation:
         scored = iter(self._score_options(questions))
         right, right_norm = [], []
         for question in questions:
-            nll = np.array([next(scored)[0] for _ in question.options])
-            right.append(float(nll.argmin() == question.gold))
-            right_norm.append(float((nll / list(map(len, question.options))).argmin() == question.gold))
+            losses = np.array([next(scored)[0] for _ in question.options])
+            right.append(float(losses.argmin() == question.gold))
+            right_norm.append(float((losses / list(map(len, question.options))).argmin() == question.gold))
         results = tasks.mean_and_error("accuracy", right) | tasks.mean_and_error("accuracy_norm", right_norm)
         return results | {"rows": len(questions)}
 
@@ -110,7 +111,7 @@ class Evaluation:
         """Right if greedy decoding would write the word."""
         scored = self._score_options(list(map(tasks.last_word, self._rows())))
         results = tasks.mean_and_error("accuracy", [float(greedy) for _, _, greedy in scored])
-        results |= tasks.mean_and_error("word_loss", [nll for nll, _, _ in scored])
+        results |= tasks.mean_and_error("word_loss", [loss for loss, _, _ in scored])
         return results | {"perplexity": math.exp(min(700, results["word_loss"] or 0)), "rows": len(scored)}
 
     def exact(self) -> dict[str, Any]:
@@ -123,7 +124,7 @@ class Evaluation:
             prompts = [encode_prompt(self.tokenizer, text, talk) for text in texts]
             answers = complete(self.model, self.tokenizer, prompts, self.cfg, generator)
             right += [float(tasks.is_right(a.text, q.options[0])) for a, q in zip(answers, batch, strict=True)]
-        return tasks.mean_and_error("accuracy", self.world.interleave(right)) | {"rows": len(questions)}
+        return tasks.mean_and_error("accuracy", self.world.gather(right)) | {"rows": len(questions)}
 
     def _rows(self) -> Iterator[records.Row]:
         rows = itertools.islice(rows_of(self.cfg.data), self.cfg.limit)
@@ -141,25 +142,18 @@ class Evaluation:
             notice(f"warning: {cut} of {len(rows)} texts are longer than seq_len={self.seq_len}, and lose their start")
         return self._likelihoods([(ids[-self.seq_len - 1 :], scored[-self.seq_len - 1 :]) for ids, scored in rows])
 
-    def _likelihoods(self, rows: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[tuple[float, int, bool]]:
+    def _likelihoods(self, rows: Sequence[Tokens]) -> list[tuple[float, int, bool]]:
         """For each sequence: its targets' summed loss, their number, and whether each was the likeliest token."""
-        mine, results = rows[self.world.rank :: self.world.size], []
-        ends = np.cumsum([len(ids) for ids, _ in mine]) // BATCH_TOKENS
-        for _, members in progress("scoring", len(set(ends)), iterable=itertools.groupby(range(len(mine)), ends.item)):
-            group = [mine[index] for index in members]
-            batch = pack(group, self.world)
-            scored = batch.targets != IGNORE
-            hidden = self.model.model(batch.inputs, batch.positions, None)[0][scored]
-            chunks = zip(hidden.split(256), batch.targets[scored].split(256), strict=True)
-            per_token = torch.cat([self._judge(*chunk) for chunk in chunks]).cpu()
-            for tokens in per_token.split([np.count_nonzero(weights[1:]) for _, weights in group]):
+        layout, results = PackSettings(micro_batch_tokens=BATCH_TOKENS), []
+        for start in progress("scoring", None, iterable=range(0, len(rows), 256)):
+            examples = [[row] for row in rows[start : start + 256]]
+            for tokens in measure_all(self.model, examples, nll_and_greedy, layout, self.world):
                 results.append((tokens[:, 0].sum().item(), len(tokens), bool(tokens[:, 1].all())))
-        return self.world.interleave(results)
+        return results
 
-    def _judge(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        log_probabilities = self.model.lm_head(hidden).float().log_softmax(dim=-1)  # (N, V)
-        nll = -log_probabilities.gather(1, targets[:, None])[:, 0]
-        return torch.stack([nll, log_probabilities.argmax(dim=-1) == targets], dim=1)
+
+def nll_and_greedy(logits: Tensor, targets: Tensor, places: Tensor) -> Tensor:
+    return torch.stack([nll(logits, targets, places), logits.argmax(dim=-1) == targets], dim=1)
 
 
 def detect_task(cfg: Settings) -> str:

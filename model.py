@@ -7,6 +7,7 @@ Shapes: B rows, T positions, D `dim`, H heads, V `vocab_size`, E experts, K expe
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from torch.utils.checkpoint import checkpoint
 
 IGNORE = -100  # a target that adds nothing to the loss
 MAX_LOGITS = 2**25  # logits alive at once in the loss, so that the vocabulary does not set the memory
+# Figures of N tokens, (N) or (N, k), from their logits (N, V), their targets, and their places in the flat batch.
+Measure = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(kw_only=True)
@@ -313,6 +316,10 @@ class Decoder(nn.Module):
         return self.norm(x), routings
 
 
+def nll(logits: Tensor, targets: Tensor, places: Tensor) -> Tensor:
+    return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none")
+
+
 class Transformer(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -333,8 +340,9 @@ class Transformer(nn.Module):
         targets: Tensor | None = None,
         positions: Tensor | None = None,
         cache: KVCache | None = None,
+        measure: Measure = nll,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """With targets: each one's negative log-likelihood (B, T), and the summed balance loss.
+        """With targets: the `measure` of each (B, T), by default its loss, and the summed balance loss.
 
         Without: the logits (B, T, V). With a cache only the last position gets them, (B, 1, V).
         `positions` packs several sequences into a row: each starts at 0, and padding is -1.
@@ -343,17 +351,21 @@ class Transformer(nn.Module):
         if targets is None:
             return self.lm_head(x[:, -1:] if cache else x)
         balance = balance_loss(torch.stack(routings), targets, positions) if routings else x.new_zeros(())
+        x, flat, places = x.flatten(0, 1), targets.flatten(), torch.arange(targets.numel(), device=x.device)
         if positions is None:
-            return self.chunked_nll(x.flatten(0, 1), targets.flatten()).view_as(targets), balance
-        scored = targets != IGNORE  # in conversations most positions are not, and need no logits
-        return x.new_zeros(targets.shape).masked_scatter(scored, self.chunked_nll(x[scored], targets[scored])), balance
+            values = self.measure_in_chunks(measure, x, flat, places)
+        else:  # in conversations most positions have no target, and need no logits
+            places = places[flat != IGNORE]
+            scored = self.measure_in_chunks(measure, x[places], flat[places], places)
+            values = scored.new_zeros(len(flat), *scored.shape[1:]).index_copy_(0, places, scored)
+        return values.unflatten(0, targets.shape), balance
 
-    def chunked_nll(self, x: Tensor, targets: Tensor) -> Tensor:
+    def measure_in_chunks(self, measure: Measure, x: Tensor, targets: Tensor, places: Tensor) -> Tensor:
+        def head(x: Tensor, targets: Tensor, places: Tensor) -> Tensor:
+            return measure(self.lm_head(x).float(), targets, places)
+
         size = max(1, MAX_LOGITS // self.config.vocab_size)
         if len(x) <= size or torch.compiler.is_compiling():  # the compiler fuses the loss by itself
-            return self.nll(x, targets)
-        chunks = zip(x.split(size), targets.split(size), strict=True)
-        return torch.cat([checkpoint(self.nll, *chunk, use_reentrant=False) for chunk in chunks])
-
-    def nll(self, x: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(self.lm_head(x).float(), targets, ignore_index=IGNORE, reduction="none")
+            return head(x, targets, places)
+        chunks = zip(x.split(size), targets.split(size), places.split(size), strict=True)
+        return torch.cat([checkpoint(head, *chunk, use_reentrant=False) for chunk in chunks])

@@ -7,7 +7,7 @@ The same command continues a run that was stopped; a greater length extends a fi
 """
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import ClassVar
 
 import torch
@@ -16,6 +16,7 @@ from common import hf, parallel
 from common.build import Blueprint, build_model
 from common.console import notice, say
 from common.hf_config import new_config
+from common.objective import Objective, ObjectiveSettings
 from common.optim import clip_and_step, make_optimizer
 from common.parallel import World
 from common.plan import Plan
@@ -31,17 +32,16 @@ from model import Architecture, Transformer
 
 
 @dataclass(kw_only=True)
-class Settings(RunSettings, Architecture, SourceSettings):
+class Settings(RunSettings, ObjectiveSettings, Architecture, SourceSettings):
     seq_len: int = 256  # tokens in a training window
     dropout: float = 0.0  # on the embedding and on what each layer adds
     shuffle: bool = True  # False: read the windows in order
-    aux_loss_coef: float = 0.01  # weight of the experts' load-balancing loss
     val_tokens: int = 1_000_000  # most tokens that one validation scores of each source; 0: all
 
     LIMITS: ClassVar[dict] = dict.fromkeys(["dim", "n_layer", "n_head", "seq_len"], (1, math.inf))
 
 
-def train(cfg: Settings, world: World, plan: Plan, model: Transformer, corpus: Mixture) -> None:
+def train(cfg: Settings, world: World, plan: Plan, model: Transformer, corpus: Mixture, objective: Objective) -> None:
     trained = parallel.wrap(model, cfg.compile, world)  # compiled, then under DDP
     optimizer = make_optimizer(model, cfg, fine_tuning=bool(cfg.init_from))
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
@@ -51,18 +51,17 @@ def train(cfg: Settings, world: World, plan: Plan, model: Transformer, corpus: M
         run.baseline(lambda: validate(cfg, world, model, corpus))
         for step in run.steps():
             optimizer.set_lr(lr_factor(step, run.total_steps, cfg))
-            batches = corpus.batches(step, cfg.batch_size, cfg.micro_batch_size, world)
+            batches = objective.weigh(corpus.batches(step, cfg.batch_size, cfg.micro_batch_size, world))
 
             # `scale` makes the micro-batches of all processes add up to one mean over the step's tokens.
             for batch, scale in parallel.accumulate(trained, batches, world):
                 with world.autocast():
-                    nll, balance = trained(batch.inputs, batch.targets)  # (B, T), ()
-                loss, aux_loss = nll.sum() * scale, balance * scale
+                    # Each token's cross-entropy or, with a teacher, its mix with the soft loss.
+                    losses, balance = trained(batch.inputs, batch.targets, measure=objective.measure(batch))
+                loss, aux_loss = (losses * batch.weights).sum() * scale, balance * scale
                 scaler.scale(loss + cfg.aux_loss_coef * aux_loss).backward()
                 run.count(batch.tokens)
-                run.add(loss=loss)
-                if model.config.n_experts:
-                    run.add(aux_loss=aux_loss)
+                run.add(loss=loss, aux_loss=aux_loss)
             run.record(lr=optimizer.lr, grad_norm=clip_and_step(optimizer, scaler, cfg.grad_clip))
 
             if run.due(cfg.eval_every):
@@ -87,7 +86,7 @@ def validate(cfg: Settings, world: World, model: Transformer, corpus: Mixture) -
 def open_inputs(cfg: Settings) -> tuple[Blueprint, Mixture]:
     if cfg.init_from:
         base = hf.find(cfg.init_from)
-        config = replace(base.config, dropout=cfg.dropout, seq_len=max(base.config.seq_len, cfg.seq_len))
+        config = Blueprint.of(base, cfg.seq_len, dropout=cfg.dropout).config
         for field in fields(Architecture):
             asked, actual = getattr(cfg, field.name), getattr(config, field.name)
             if asked not in (field.default, actual):
@@ -96,7 +95,8 @@ def open_inputs(cfg: Settings) -> tuple[Blueprint, Mixture]:
     else:
         base = None
         new_config(cfg, vocab_size=cfg.vocab_size, seq_len=cfg.seq_len)  # a bad shape fails before the slow part
-        sources, tokenizer = open_sources(cfg)
+        teacher = hf.find(cfg.teacher) if isinstance(cfg.teacher, str) else None  # a new student takes its tokenizer
+        sources, tokenizer = open_sources(cfg, teacher.tokenizer if teacher else None)
         config = new_config(cfg, vocab_size=tokenizer.size, seq_len=cfg.seq_len, dropout=cfg.dropout)
     return Blueprint(config, base), Mixture(sources, tokenizer, cfg.seq_len, cfg.seed if cfg.shuffle else None)
 
@@ -107,10 +107,10 @@ def main(cfg: Settings) -> None:
             blueprint, corpus = open_inputs(cfg)
         say(corpus.report())
         plan = Plan(blueprint, cfg, world, corpus)
-        cfg.micro_batch_size = cfg.micro_batch_size or plan.fitting_tokens() // cfg.seq_len
-        plan.announce()
+        objective = Objective(cfg, plan, corpus.tokenizer)
+        plan.settle()
         if not cfg.dry_run:
-            train(cfg, world, plan, build_model(blueprint, cfg, world), corpus)
+            train(cfg, world, plan, build_model(blueprint, cfg, world), corpus, objective)
 
 
 if __name__ == "__main__":

@@ -6,19 +6,19 @@
 The base is a run folder, or a Llama, Qwen2 or Qwen3 folder or hub id. --preview=3 shows what is trained.
 """
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
 
 import torch
 
 from common import chat, hf, parallel
 from common.build import Blueprint, build_model, copy_token
-from common.console import UserError, say
+from common.console import say
+from common.objective import Objective, ObjectiveSettings
 from common.optim import clip_and_step, make_optimizer
 from common.parallel import World
 from common.plan import Plan
 from common.run import Run
-from common.run_settings import RunSettings
+from common.run_settings import TuneSettings
 from common.sampling import Samples
 from common.schedule import lr_factor
 from common.scoring import score
@@ -28,61 +28,65 @@ from model import Transformer
 
 
 @dataclass(kw_only=True)
-class Settings(RunSettings, ConversationSettings):
+class Settings(TuneSettings, ObjectiveSettings, ConversationSettings):
     out_dir: str = "out/sft"
-    optimizer: Literal["adamw", "muon", "lion", "adafactor"] = "adamw"
-    batch_size: int = 16
-    max_steps: int | None = None
     epochs: float | None = 2.0
-    warmup_steps: int | None = None
-    warmup_ratio: float | None = 0.03
     dropout: float = 0.0  # on the embedding and on what each layer adds
-    aux_loss_coef: float = 0.01  # weight of the experts' load-balancing loss
     preview: int = 0  # print this many examples, with the trained tokens in [[ ]], and exit
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.packing &= not callable(self.teacher)  # a function is given plain rows, one conversation each
 
-def train(cfg: Settings, world: World, plan: Plan, model: Transformer, data: Conversations, samples: Samples) -> None:
-    # Packed batches change their shape at every step, so `auto` does not compile.
-    trained = parallel.wrap(model, cfg.compile is True, world)
+
+def train(
+    cfg: Settings,
+    world: World,
+    plan: Plan,
+    model: Transformer,
+    data: Conversations,
+    objective: Objective,
+    samples: Samples,
+) -> None:
+    trained = parallel.wrap(model, cfg.compile, world)
     optimizer = make_optimizer(model, cfg, fine_tuning=True)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
 
     with Run("sft", plan, model, optimizer, scaler) as run:
-        run.baseline(lambda: validate(cfg, world, model, data))
+        run.baseline(lambda: validate(world, model, data))
         for step in run.steps():
             optimizer.set_lr(lr_factor(step, run.total_steps, cfg))
-            batches = data.batches(step, cfg.batch_size, cfg.micro_batch_size, world)
+            batches = objective.weigh(data.batches(step, cfg.batch_size, world))
 
             # The loss is sum(weight * nll) / sum(weight) over the whole step; outside replies the weight is 0.
             for batch, scale in parallel.accumulate(trained, batches, world):
                 with world.autocast():
-                    nll, balance = trained(batch.inputs, batch.targets, batch.positions)  # (B, T), ()
-                loss, aux_loss = (nll * batch.weights).sum() * scale, balance * scale
+                    measure = objective.measure(batch)  # cross-entropy or, with a teacher, its mix with the soft loss
+                    losses, balance = trained(
+                        batch.inputs, batch.targets, batch.positions, measure=measure
+                    )  # (B, T), ()
+                loss, aux_loss = (losses * batch.weights).sum() * scale, balance * scale
                 scaler.scale(loss + cfg.aux_loss_coef * aux_loss).backward()
                 run.count(batch.tokens)
-                run.add(loss=loss)
-                if model.config.n_experts:
-                    run.add(aux_loss=aux_loss)
+                run.add(loss=loss, aux_loss=aux_loss)
             run.record(lr=optimizer.lr, grad_norm=clip_and_step(optimizer, scaler, cfg.grad_clip))
 
             if run.due(cfg.eval_every):
-                run.record(**validate(cfg, world, model, data))
+                run.record(**validate(world, model, data))
                 samples.show(model, cfg, world)
 
 
-def validate(cfg: Settings, world: World, model: Transformer, data: Conversations) -> dict[str, float]:
+def validate(world: World, model: Transformer, data: Conversations) -> dict[str, float]:
     if not len(data.val):
         return {}
-    scores = score(model, data.val_batches(cfg.micro_batch_size, world), data.tokenizer, world)
+    scores = score(model, data.val_batches(world), data.tokenizer, world)
     return {"val_loss": scores["loss"], "val_bpb": scores["bpb"]}
 
 
 def main(cfg: Settings) -> None:
-    if not cfg.init_from:
-        raise UserError("no base model: give --init_from=FOLDER or a hub id, or a recipe such as config/sft.py")
     with parallel.start(cfg) as world:
         with world.one_first():
-            base = hf.find(cfg.init_from)
+            base = hf.find(str(cfg.init_from))
         talk = chat.for_training(base.tokenizer)
         data = Conversations(cfg, talk, cfg.seed)
         say(data.report())
@@ -90,12 +94,11 @@ def main(cfg: Settings) -> None:
             say(data.examples.preview(cfg.preview))
             return
 
-        vocab_size, seq_len = max(base.config.vocab_size, talk.tokenizer.size), max(base.config.seq_len, data.longest)
-        config = replace(base.config, vocab_size=vocab_size, seq_len=seq_len, dropout=cfg.dropout)
-        blueprint = Blueprint(config, base, talk.marker_ids)
+        vocab_size = max(base.config.vocab_size, talk.tokenizer.size)
+        blueprint = Blueprint.of(base, data.longest, talk.marker_ids, vocab_size=vocab_size, dropout=cfg.dropout)
         plan = Plan(blueprint, cfg, world, data)
-        cfg.micro_batch_tokens = cfg.micro_batch_tokens or plan.fitting_tokens()
-        plan.announce(cfg.micro_batch_tokens)
+        objective = Objective(cfg, plan, talk.tokenizer)
+        plan.settle()
         if cfg.dry_run:
             return
 
@@ -103,7 +106,7 @@ def main(cfg: Settings) -> None:
         if talk.end_id not in base.tokenizer.stop_ids:
             # A base model has learnt never to write the end of a turn, but it knows how a text ends.
             copy_token(model, base.tokenizer.eos_id, talk.end_id)
-        train(cfg, world, plan, model, data, Samples(cfg.sample_prompts, talk.tokenizer, talk))
+        train(cfg, world, plan, model, data, objective, Samples(cfg.sample_prompts, talk.tokenizer, talk))
 
 
 if __name__ == "__main__":

@@ -8,9 +8,13 @@ import hashlib
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+import torch
 from torch import Tensor
+
+from model import IGNORE
 
 T = TypeVar("T")
 
@@ -21,7 +25,27 @@ class Batch(NamedTuple):
     weight: float  # what its summed loss counts for: the number of its targets, or the sum of their weights
     tokens: int  # what it costs: the number of its inputs
     positions: Tensor | None = None  # (B, T), of packed sequences: each starts at 0, and padding is -1
-    weights: Tensor | None = None  # (B, T), of the targets
+    weights: Any = None  # (B, T), of the targets
+    examples: Sequence[int] = ()  # which of the step's examples it holds
+    counts: Sequence[int] = ()  # of targets, in each of its sequences
+
+    def scored(self, values: Tensor) -> Tensor:
+        """Of (B, T, ...), the entries that have a target: (N, ...), sequence after sequence."""
+        return values[self.targets != IGNORE]
+
+    def sums(self, values: Tensor) -> Tensor:
+        """From a value for each target (N) to their sum in each sequence (S)."""
+        owners = self.spread(torch.arange(len(self.counts)))
+        return values.new_zeros(len(self.counts)).index_add(0, owners, values)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """From a value for each sequence (S) to one for each target (N)."""
+        counts = torch.tensor(self.counts, dtype=torch.long, device=self.inputs.device)
+        return values.to(counts.device).repeat_interleave(counts)
+
+    def select(self, per_example: Sequence[Tensor]) -> Tensor:
+        """From all of the step's examples, each with a value for every target, to this batch's targets (N)."""
+        return torch.cat([torch.zeros(0), *(per_example[index] for index in self.examples)]).to(self.inputs.device)
 
 
 def stable_hash(*parts: object) -> int:
@@ -45,6 +69,20 @@ def shuffled(position: int, count: int, seed: object) -> int:
             return index
 
 
+def of_step(examples: np.ndarray, step: int, batch_size: int, seed: int) -> np.ndarray:
+    """The examples that a step takes. Steps count from 1."""
+    return examples[
+        [shuffled(place, len(examples), seed) for place in range((step - 1) * batch_size, step * batch_size)]
+    ]
+
+
+def hold_out(count: int, fraction: float) -> tuple[np.ndarray, np.ndarray]:
+    """Training and validation indices: the same whatever the seed, so that runs can be compared."""
+    chosen = (shuffled(place, count, "validation") for place in range(min(count - 1, round(count * fraction))))
+    validation = np.array(sorted(chosen), dtype=np.int64)
+    return np.delete(np.arange(count), validation), validation
+
+
 def mixed(position: int, weights: Sequence[float]) -> tuple[int, int]:
     """The source of the example at `position`, and how many that source gave before it."""
     for source in range(len(weights) - 1):
@@ -62,25 +100,3 @@ def micro_batches(examples: Sequence[T], rank: int, world_size: int, limit: int 
     count = world_size * math.ceil(per_process / (limit or per_process))
     borders = [math.ceil(len(examples) * i / count) for i in range(count + 1)]
     return [examples[borders[i] : borders[i + 1]] for i in range(rank, count, world_size)]
-
-
-def packed_micro_batches(
-    lengths: Sequence[int], rank: int, world_size: int, limit: int | None, max_tokens: int
-) -> list[list[int]]:
-    """As `micro_batches`, for examples of these lengths: indices, dealt so that all pieces hold about as many tokens.
-
-    A piece holds at most `limit` examples and `max_tokens` tokens, unless one example alone is longer.
-    """
-    longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    needed = max(sum(min(length, max_tokens) for length in lengths) / max_tokens, len(lengths) / (limit or math.inf))
-    count = world_size * math.ceil(needed / world_size)
-    while True:
-        pieces: list[list[int]] = [[] for _ in range(count)]
-        loads = [0] * count
-        for index in longest_first:
-            lightest = min((i for i in range(count) if len(pieces[i]) != limit), key=loads.__getitem__)
-            pieces[lightest].append(index)
-            loads[lightest] += lengths[index]
-        if all(load <= max_tokens or len(piece) == 1 for load, piece in zip(loads, pieces, strict=True)):
-            return pieces[rank::world_size]
-        count += world_size

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,6 +18,11 @@ class Blueprint(NamedTuple):
     config: ModelConfig
     base: hf.Stored | None = None
     markers: Sequence[int] = ()  # chat tokens, whose rows train under LoRA too
+
+    @classmethod
+    def of(cls, base: hf.Stored, longest: int, markers: Sequence[int] = (), **changes: Any) -> "Blueprint":
+        """A base, with its context stretched to the longest sequence that it will train on."""
+        return cls(replace(base.config, seq_len=max(base.config.seq_len, longest), **changes), base, markers)
 
 
 def skeleton(blueprint: Blueprint, cfg: RunSettings, world: World) -> Transformer:
@@ -43,10 +49,23 @@ def build_model(blueprint: Blueprint, cfg: RunSettings, world: World) -> Transfo
 
 def _adapt(model: Transformer, blueprint: Blueprint, cfg: RunSettings, world: World) -> Transformer:
     if cfg.lora_rank and (base := blueprint.base):
-        # The frozen base takes the precision of the matmuls or, under fp32, that of its file: nothing is lost.
-        dtype = base.dtype if world.dtype == torch.float32 else world.dtype
-        lora.attach(model, cfg, base.tokenizer.name, dtype, list(blueprint.markers))
+        lora.attach(model, cfg, base.tokenizer.name, frozen_dtype(base, world), list(blueprint.markers))
     lora.freeze(model, cfg.freeze)
+    return model
+
+
+def frozen_dtype(base: hf.Stored, world: World) -> torch.dtype:
+    """Under LoRA the base takes the precision of the matmuls or, under fp32, that of its file: nothing is lost."""
+    return base.dtype if world.dtype == torch.float32 else world.dtype
+
+
+def frozen_model(stored: hf.Stored, world: World) -> Transformer:
+    """A teacher or a reference model. It is sharded like the model that trains."""
+    model = hf.blank(stored.config).requires_grad_(False).eval()
+    for parameter in model.parameters():
+        parameter.data = torch.empty_like(parameter, dtype=world.dtype if parameter.ndim == 2 else None)
+    world.place(model)
+    hf.fill(model, stored)
     return model
 
 

@@ -11,11 +11,10 @@ from tokenizers import AddedToken
 
 from common.console import UserError, notice
 from common.conversations import Conversation
-from common.template import CHATML, TOOLS_AS_TEXT, Template
+from common.template import CHATML, PLAIN, TOOLS_AS_TEXT, Template
 from common.tokenizer import Tokenizer
 
 _NONCE = f"\ufdd0{uuid.uuid4().hex}"  # no text holds it
-_SAMPLE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "a"}]
 
 
 class Rendered(NamedTuple):
@@ -53,6 +52,11 @@ def of_model(tokenizer: Tokenizer) -> "Chat | None":
     return chat if chat and chat.end_id in tokenizer.stop_ids else None
 
 
+def as_it_is(tokenizer: Tokenizer) -> "Chat":
+    """A chat model's own format. A base model gets no template: just the texts, and the end token after a reply."""
+    return of_model(tokenizer) or Chat(tokenizer, "{{- bos_token }}" * bool(tokenizer.prefix) + PLAIN)
+
+
 def for_training(base: Tokenizer) -> "Chat":
     """The base's chat format, or ChatML, on a new tokenizer that ends at the end of a turn."""
     backend, config = tokenizers.Tokenizer.from_str(base.backend.to_str()), dict(base.config)
@@ -72,12 +76,12 @@ def for_training(base: Tokenizer) -> "Chat":
 
 
 class Chat:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
         self.tokenizer = tokenizer
         self._variables = {
             f"{role}_token": tokenizer.named_token(f"{role}_token") or "" for role in ("bos", "eos", "pad", "unk")
         }
-        self.template = Template(template_of(tokenizer) or CHATML, self._variables)
+        self.template = Template(source or template_of(tokenizer) or CHATML, self._variables)
 
         # The tokenizer reads a control token's name as plain text. This copy knows each under a secret alias too.
         self._backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
@@ -96,9 +100,11 @@ class Chat:
         names = "|".join(map(re.escape, sorted(tokenizer.special, key=len, reverse=True))) or "(?!)"
         self._control, self._alias = re.compile(names), re.compile(f"{_NONCE}(?:{names})")
 
-        asking, asked = ("".join(text for _, text in self._pieces(Conversation(_SAMPLE[:1]), x)) for x in (True, False))
+        letter = "a" if "a" in tokenizer.vocab else max(tokenizer.vocab.keys() - tokenizer.special.keys())
+        turns = [{"role": "user", "content": letter}, {"role": "assistant", "content": letter}]
+        asking, asked = ("".join(text for _, text in self._pieces(Conversation(turns[:1]), x)) for x in (True, False))
         self._header = asking[len(os.path.commonprefix([asking, asked])) :]  # what opens a reply, and is not trained
-        (sample,) = self.encode([self.render(Conversation(_SAMPLE))])
+        (sample,) = self.encode([self.render(Conversation(turns))])
         self.end_id = int(sample.ids[sample.turn_ends[0] - 1])
         self.marker_ids = sorted(set(sample.ids.tolist()) & set(tokenizer.special.values()))
 

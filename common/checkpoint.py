@@ -5,7 +5,7 @@ random numbers follow from the seed and the step, so they need no state.
 """
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,44 +13,56 @@ from common import files, hf, lora, sharding, tensors
 from common.console import UserError, notice
 from common.optim import UNSHARDED, Optimizer
 from common.tokenizer import Tokenizer
-from model import Transformer
 
 
-def save(
-    folder: Path | None, model: Transformer, tokenizer: Tokenizer, optimizer: Optimizer, state: dict[str, Any]
-) -> None:
+class Learner(NamedTuple):
+    model: Any
+    optimizer: Optimizer
+
+
+def save(folder: Path | None, policy: Learner, critic: Learner | None, tokenizer: Tokenizer, state: dict) -> None:
     """Fill an empty folder. Every process must call it; all but the one that writes pass None."""
-    hf.save(folder, model, tokenizer)
-    buffers = (
-        (f"{name}:{key}", tensor)
-        for name, param in model.named_parameters()
-        for key, tensor in sorted(optimizer.state.get(param, {}).items())
-    )
-    tensors.save(folder, "optimizer", buffers, tensors.shard_bytes(model))
-    if lora.attached(model):  # the folder's own weights are merged, and cannot be taken apart again
-        tensors.save(folder, "lora", lora.parameters(model).items())
+    hf.save(folder, policy.model, tokenizer)
+    for prefix, (model, optimizer) in _by_prefix(policy, critic):
+        buffers = (
+            (f"{name}:{key}", tensor)
+            for name, param in model.named_parameters()
+            for key, tensor in sorted(optimizer.state.get(param, {}).items())
+        )
+        tensors.save(folder, f"{prefix}optimizer", buffers, tensors.shard_bytes(model))
+        state = state | {f"{prefix}optimizer_steps": optimizer.steps}
+        if prefix or lora.attached(model):  # the folder's own weights are merged, and cannot be taken apart again
+            tensors.save(folder, f"{prefix}trained", _trained(model).items(), tensors.shard_bytes(model))
     if folder:
         written = (path for path in sorted(folder.rglob("*")) if path.is_file())
-        digests = {path.relative_to(folder).as_posix(): files.file_digest(path) for path in written}
-        state = state | {"optimizer_steps": optimizer.steps, "files": digests}
+        state = state | {"files": {path.relative_to(folder).as_posix(): files.file_digest(path) for path in written}}
         files.write_versioned(folder / "state.json", state | {"digest": files.digest(state)})
 
 
-def load(folder: Path, model: Transformer, optimizer: Optimizer) -> dict[str, Any]:
+def load(folder: Path, policy: Learner, critic: Learner | None) -> dict[str, Any]:
     state = files.read_versioned(folder / "state.json")
-    if lora.attached(model):
-        tensors.load(folder, "lora", lora.parameters(model))
-    else:
-        hf.load_weights(model, folder)
-    params = dict(model.named_parameters())
-    for key, path in tensors.index(folder, "optimizer").items():
-        name, kind = key.split(":")
-        param, stored = params[name], tensors.read(path, key)
-        buffer = torch.empty_like(stored, device=param.device) if kind in UNSHARDED else torch.empty_like(param)
-        sharding.assign(buffer, stored)
-        optimizer.state[param][kind] = buffer
-    optimizer.steps = state["optimizer_steps"]
+    for prefix, (model, optimizer) in _by_prefix(policy, critic):
+        if prefix or lora.attached(model):
+            tensors.load(folder, f"{prefix}trained", _trained(model))
+        else:
+            hf.load_weights(model, folder)
+        params = dict(model.named_parameters())
+        for key, path in tensors.index(folder, f"{prefix}optimizer").items():
+            name, kind = key.split(":")
+            param, stored = params[name], tensors.read(path, key)
+            buffer = torch.empty_like(stored, device=param.device) if kind in UNSHARDED else torch.empty_like(param)
+            sharding.assign(buffer, stored)
+            optimizer.state[param][kind] = buffer
+        optimizer.steps = state[f"{prefix}optimizer_steps"]
     return state
+
+
+def _by_prefix(policy: Learner, critic: Learner | None) -> list[tuple[str, Learner]]:
+    return [("", policy), ("critic-", critic)] if critic else [("", policy)]
+
+
+def _trained(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
 def newest_whole(checkpoints: list[Path]) -> Path | None:

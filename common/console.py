@@ -13,6 +13,10 @@ class UserError(Exception):
     """A mistake that the user can mend. The message names the file, line or setting, and what to do."""
 
 
+class SharedError(UserError):
+    """One that all processes raise together and between updates, so that the run can still be saved."""
+
+
 class _Log:
     """Holds what is printed until there is a run folder, so that bad input leaves nothing behind."""
 

@@ -1,7 +1,10 @@
 """Rows as people have them (OpenAI, ShareGPT, Alpaca, prompt and response) as one form of conversation."""
 
+import itertools
 import json
 import math
+import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -57,6 +60,41 @@ def parse(row: Row, cfg: FieldSettings, note: Callable[[str], None] = lambda wha
     if any(message["role"] == "user" and not message["content"].strip() for message in messages):
         note("a user's turn is empty")
     return Conversation(messages, tools or None)
+
+
+def parse_pair(row: Row, cfg: FieldSettings, note: Callable[[str], None]) -> list[Conversation]:
+    """The chosen and the rejected conversation. Only the turns in which they differ are scored."""
+    fields = lowered(row.fields())
+    sides = [row.get("chosen"), row.get("rejected")]
+    del fields["chosen"], fields["rejected"]
+    if turns := next((name for name in ((cfg.messages_field or "").lower(), *TURNS) if fields.get(name)), None):
+        fields["prompt"] = fields.pop(turns)
+    if not cfg.prompt_field and not fields.keys() & PROMPTS and all(isinstance(side, str) for side in sides):
+        shared = re.sub(r"\s*\S*\Z", "", os.path.commonprefix(sides))  # both texts begin with the prompt
+        fields["prompt"], sides = shared, [side[len(shared) :] for side in sides]
+
+    pair = []
+    for side in sides:
+        side = [side] if isinstance(side, dict) else side
+        has_prompt = isinstance(side, list) and len(side) > 1 and not _are_parts(side)
+        if has_prompt and (not fields.keys() & PROMPTS or _speaker(side[0]) != "assistant"):  # a whole conversation
+            rest = {name: value for name, value in fields.items() if name not in PROMPTS}
+            pair.append(parse(Row(row.where, rest | {"messages": side}), FieldSettings(), note))
+        else:
+            as_reply = FieldSettings(
+                prompt_field=cfg.prompt_field, system_field=cfg.system_field, response_field="reply"
+            )
+            pair.append(parse(Row(row.where, fields | {"reply": side}), as_reply, note))
+    for first, second in itertools.takewhile(
+        lambda both: both[0] == both[1], zip(*(one.messages for one in pair), strict=False)
+    ):
+        first["weight"] = second["weight"] = 0.0
+    return pair
+
+
+def _speaker(turn: Any) -> str | None:
+    fields = lowered(turn) if isinstance(turn, dict) else {}
+    return ROLES.get(str(fields.get("role") or fields.get("from")).strip().lower())
 
 
 def lowered(fields: dict) -> dict[str, Any]:

@@ -14,9 +14,25 @@ import numpy as np
 from common import conversations, records
 from common.chat import Chat, Encoded, Rendered
 from common.console import UserError, excerpt, notice, progress
+from common.conversations import Conversation
 from common.records import Row
+from common.settings import BaseSettings
 
 RowSource = str | list[str] | Callable[[], Iterable[dict]] | None
+
+
+@dataclass(kw_only=True)
+class RowSettings(BaseSettings):
+    data: RowSource = None  # files, folders or globs of rows; in a config, also a function that returns rows
+    val_data: RowSource = None  # validation rows, in place of val_fraction
+    val_fraction: float = 0.02  # share of the rows held out for validation
+
+    LIMITS: ClassVar[dict] = {"val_fraction": (0, 0.9)}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.data:
+            raise UserError("no data: give --data=FILE, a folder or a glob, or a recipe from config/")
 
 
 @dataclass(kw_only=True)
@@ -50,19 +66,22 @@ def name_of(data: RowSource) -> str:
 class Examples:
     """Memory is that of the tokens: an id and a two-byte weight each."""
 
+    SEQUENCES = 1  # in an example
+
     def __init__(self, rows: Iterator[Row], name: str, chat: Chat, cfg: ExampleSettings) -> None:
         self.name, self.chat, self.cfg = name, chat, cfg
         self.rows_read = 0
         self.notes: Counter[str] = Counter()  # what happened to rows that were not taken as they are
         self._first_place: dict[str, str] = {}
+        self._last_place: dict[str, str] = {}
         self._digest = hashlib.sha256()
         self._first: Encoded | None = None
         ids, weights, ends = array("B"), array("B"), array("q", [0])
         rendered = self._render(progress("reading", None, iterable=rows, unit=" rows"))
         while group := list(itertools.islice(rendered, 64)):
-            for (row, _), example in zip(group, chat.encode([one for _, one in group]), strict=True):
-                self._first = self._first or example
-                if length := self._fit(row, example):
+            encoded = iter(chat.encode([one for _, sequences in group for one in sequences]))
+            for row, sequences in group:
+                for example, length in self._fit_row(row, [next(encoded) for _ in sequences]):
                     ids.frombytes(example.ids[:length].astype(chat.tokenizer.dtype).tobytes())
                     weights.frombytes(example.weights[:length].tobytes())
                     ends.append(ends[-1] + length)
@@ -75,68 +94,75 @@ class Examples:
             raise UserError(f"no row can be trained on.\n{self.report()}{first}")
 
     def __len__(self) -> int:
-        return len(self.lengths)
+        return len(self.lengths) // self.SEQUENCES
 
-    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        span = slice(self.ends[index], self.ends[index + 1])
-        return self.ids[span], self.weights[span]
+    def __getitem__(self, index: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        borders = self.ends[index * self.SEQUENCES :][: self.SEQUENCES + 1]
+        return [(self.ids[start:end], self.weights[start:end]) for start, end in itertools.pairwise(borders)]
 
     def _note(self, what: str, where: str) -> None:
-        self.notes[what] += 1
+        if self._last_place.get(what) != where:  # both sides of a pair count once
+            self.notes[what] += 1
         self._first_place.setdefault(what, where)
+        self._last_place[what] = where
 
-    def _render(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Rendered]]:
+    def _render(self, rows: Iterable[Row]) -> Iterator[tuple[Row, list[Rendered]]]:
         for row in rows:
             self.rows_read += 1
             try:
-                if rendered := self._render_row(row):
-                    yield row, rendered
+                yield row, [self._render_one(row, conversation) for conversation in self._parse(row)]
             except UserError as error:
                 if not self.cfg.skip_bad_rows:
                     raise UserError(f"{error}\nMend the row, or set --skip_bad_rows") from error
                 self._note("dropped, malformed", str(error))
 
-    def _render_row(self, row: Row) -> Rendered | None:
+    def _parse(self, row: Row) -> list[Conversation]:
         conversation = conversations.parse(row, self.cfg, lambda what: self._note(what, row.where))
-        messages, count = conversation.messages, len(conversation.messages)
+        if not conversation.messages:
+            self._note("dropped, no turns", row.where)
+        return [conversation] if conversation.messages else []
+
+    def _render_one(self, row: Row, conversation: Conversation) -> Rendered:
+        messages = conversation.messages
         self._digest.update(repr(conversation).encode())
-        for message in messages:
-            if message["role"] == "assistant" and not (message["content"].strip() or "tool_calls" in message):
-                message["weight"] = 0.0  # it would teach the model to say nothing
-        if any(message["role"] == "assistant" for message in messages):
-            while messages[-1]["role"] != "assistant":
-                messages.pop()
+        replies = [message for message in messages if message["role"] == "assistant"]
+        for reply in replies:
+            if not (reply["content"].strip() or "tool_calls" in reply):
+                reply["weight"] = 0.0  # it would teach the model to say nothing
+        while replies and messages[-1] is not replies[-1]:
+            self._note("turns after the last reply ignored", row.where)
+            messages.pop()
         try:
-            rendered = self.chat.render(conversation) if messages else None
+            rendered = self.chat.render(conversation)
         except UserError as error:
             raise UserError(f"{row.where}: {error}: {excerpt(row.value, 160)}") from error
-        if not messages:
-            self._note("dropped, no turns", row.where)
-        elif len(messages) < count:
-            self._note("turns after the last reply ignored", row.where)
-        if rendered and not rendered.shows(conversation):
+        if not rendered.shows(conversation):
             self._note("the chat template leaves out some of the text, such as earlier reasoning", row.where)
         return rendered
 
-    def _fit(self, row: Row, example: Encoded) -> int:
-        """How many of an example's tokens to keep."""
+    def _fit_row(self, row: Row, examples: list[Encoded]) -> list[tuple[Encoded, int]]:
+        """A row's sequences, each with the number of tokens to keep; none if one of them cannot be used."""
+        self._first = self._first or next(iter(examples), None)
+        fits = [self._fit(example) for example in examples]
+        length, what = min(fits, key=lambda fit: (fit[0] > 0, not fit[1]), default=(0, ""))  # the worst outcome
+        if what:
+            self._note(what, f"{row.where}, of {max(len(example.ids) for example in examples):,} tokens")
+        return [(example, fit[0]) for example, fit in zip(examples, fits, strict=True)] if length else []
+
+    def _fit(self, example: Encoded) -> tuple[int, str]:
         limit, wanted = self.cfg.seq_len, example.turn_ends[-1] if example.turn_ends else 0
         if not self.cfg.mask_prompt:
             example.weights[:], wanted = 1, len(example.ids)
         example.weights[:1] = 0  # nothing predicts the first token
         if not example.weights.any():
-            self._note("dropped, no reply, or only empty ones or ones of weight 0", row.where)
-            return 0
+            return 0, "dropped, no reply, or only empty ones or ones of weight 0"
         if wanted <= limit:
-            return wanted
+            return wanted, ""
         if fitting := [end for end in example.turn_ends if end <= limit]:
-            self._note(f"truncated to seq_len={limit}, at the end of a reply", row.where)
-            return fitting[-1]
+            return fitting[-1], f"truncated to seq_len={limit}, at the end of a reply"
         if example.weights[:limit].any():
-            self._note(f"truncated to seq_len={limit}, within a reply", row.where)
-            return limit
-        self._note(f"dropped, the prompt alone fills seq_len={limit}", f"{row.where}, which needs {wanted}")
-        return 0
+            return limit, f"truncated to seq_len={limit}, within a reply"
+        return 0, f"dropped, the prompt alone fills seq_len={limit}"
 
     def report(self) -> str:
         cut, dropped = (sum(n for what, n in self.notes.items() if what.startswith(x)) for x in ("trunc", "drop"))
@@ -147,10 +173,23 @@ class Examples:
         return "\n".join([summary, *details])
 
     def preview(self, count: int) -> str:
-        return "\n".join(f"--- example {i + 1} ---\n{self.marked(*self[i])}" for i in range(min(count, len(self))))
+        numbered = ((index + 1, tokens) for index in range(min(count, len(self))) for tokens in self[index])
+        return "\n".join(f"--- example {number} ---\n{self.marked(*tokens)}" for number, tokens in numbered)
 
     def marked(self, ids: np.ndarray, weights: np.ndarray, limit: int | None = None) -> str:
         """An example's text, with the trained tokens in double brackets."""
         runs = itertools.groupby(zip(ids[:limit].tolist(), weights > 0, strict=False), key=lambda pair: pair[1])
         texts = ((trained, self.chat.tokenizer.decode(id for id, _ in run)) for trained, run in runs)
         return "".join(f"[[{text}]]" if trained else text for trained, text in texts)
+
+
+class Pairs(Examples):
+    """Each example is a chosen sequence, then a rejected one."""
+
+    SEQUENCES = 2
+
+    def _parse(self, row: Row) -> list[Conversation]:
+        chosen, rejected = conversations.parse_pair(row, self.cfg, lambda what: self._note(what, row.where))
+        if chosen == rejected:
+            self._note("dropped, chosen and rejected are the same", row.where)
+        return [] if chosen == rejected else [chosen, rejected]

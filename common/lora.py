@@ -5,6 +5,8 @@ Adapted layers keep their `weight` under its name, and add parameters named `lor
 
 import fnmatch
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -35,6 +37,10 @@ class LoraSettings(BaseSettings):
         )
         if not self.lora_rank and (self.lora_alpha is not None or self.lora_targets != PROJECTIONS):
             raise UserError("lora_alpha and lora_targets do nothing without lora_rank: add --lora_rank=16")
+
+    @property
+    def alpha(self) -> float:
+        return 2.0 * self.lora_rank if self.lora_alpha is None else self.lora_alpha
 
 
 class _WideningMatmul(torch.autograd.Function):
@@ -70,7 +76,7 @@ class Frozen(nn.Module):
 class LoraLinear(Frozen):
     def __init__(self, base: nn.Linear, rank: int, alpha: float) -> None:
         super().__init__(base)
-        self.scale = alpha / rank
+        self.scale, self.enabled = alpha / rank, True
         bound = 1 / math.sqrt(base.in_features)
         self.lora_A = nn.Parameter(torch.empty(rank, base.in_features))
         if not self.lora_A.is_meta:
@@ -79,6 +85,8 @@ class LoraLinear(Frozen):
 
     def forward(self, x: Tensor) -> Tensor:
         y = super().forward(x)
+        if not self.enabled:
+            return y
         return torch.addmm(y.flatten(0, -2), x.flatten(0, -2) @ self.lora_A.T, self.lora_B.T, alpha=self.scale).view_as(
             y
         )
@@ -107,20 +115,22 @@ class TokenRows(Frozen):
         return delta
 
 
-def attach(model: Transformer, cfg: LoraSettings, base_name: str, base_dtype: torch.dtype, tokens: list[int]) -> None:
-    """Freeze a model whose weights are still to be read, and give it adapters."""
+def adapt_layers(model: Any, cfg: LoraSettings, base_dtype: torch.dtype) -> None:
+    """Freeze a model whose weights are still to be read, and give its blocks adapters."""
     for parameter in model.requires_grad_(False).parameters():
         if parameter.ndim == 2:
             parameter.data = torch.empty_like(parameter, dtype=base_dtype)
-    alpha = 2.0 * cfg.lora_rank if cfg.lora_alpha is None else cfg.lora_alpha
     layers = {name: module for name, module in model.model.named_modules() if isinstance(module, nn.Linear)}
     kinds = {name.rpartition(".")[2] for name in layers}
     if not cfg.lora_targets or set(cfg.lora_targets) - kinds:
         raise UserError(f"lora_targets={cfg.lora_targets} must be chosen from {', '.join(sorted(kinds))}")
     for name, layer in layers.items():
         targeted = name.rpartition(".")[2] in cfg.lora_targets
-        model.model.set_submodule(name, LoraLinear(layer, cfg.lora_rank, alpha) if targeted else Frozen(layer))
+        model.model.set_submodule(name, LoraLinear(layer, cfg.lora_rank, cfg.alpha) if targeted else Frozen(layer))
 
+
+def attach(model: Transformer, cfg: LoraSettings, base_name: str, base_dtype: torch.dtype, tokens: list[int]) -> None:
+    adapt_layers(model, cfg, base_dtype)
     tied = model.config.tie_embeddings
     if tokens:
         rows = [nn.Parameter(torch.zeros(len(tokens), model.config.dim)) for _ in range(1 if tied else 2)]
@@ -134,7 +144,7 @@ def attach(model: Transformer, cfg: LoraSettings, base_name: str, base_dtype: to
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base_name,
         "r": cfg.lora_rank,
-        "lora_alpha": alpha,
+        "lora_alpha": cfg.alpha,
         "target_modules": cfg.lora_targets,
         "trainable_token_indices": trained_tokens if tokens else None,
     }
@@ -150,6 +160,17 @@ def freeze(model: nn.Module, patterns: list[str]) -> None:
             named[name].requires_grad_(False)
     if not any(parameter.requires_grad for parameter in named.values()):
         raise UserError(f"freeze={patterns} leaves nothing to train")
+
+
+@contextmanager
+def switched_off(model: nn.Module) -> Iterator[None]:
+    """For a while, the model is its base."""
+    adapted = [module for module in model.modules() if isinstance(module, LoraLinear)]
+    for module in adapted:
+        module.enabled = False
+    yield
+    for module in adapted:
+        module.enabled = True
 
 
 def attached(model: nn.Module) -> bool:

@@ -19,7 +19,6 @@ from common import sharding
 from common.console import UserError
 from common.settings import BaseSettings
 from common.sharding import local, share, whole
-from model import Transformer
 
 Group = dict[str, Any]  # params, rule, lr, ratio, betas, weight_decay
 State = dict[str, Tensor]  # what an optimizer remembers about one parameter
@@ -52,6 +51,7 @@ class OptimizerSettings(BaseSettings):
     embedding_lr_ratio: float | None = None  # the rate of an untied embedding, as a multiple of lr; None: by optimizer
     grad_clip: float = 1.0  # largest gradient norm; 0: no clipping
 
+    LR_SHARE: ClassVar[float] = 1.0  # of the default rate, for stages that must move gently
     LIMITS: ClassVar[dict] = {"betas": (0, 0.999999)}
 
     def __post_init__(self) -> None:
@@ -165,13 +165,15 @@ class Optimizer:
                 RULES[group["rule"]](params, grads, states, group, self.steps)
 
 
-def make_optimizer(model: Transformer, cfg: OptimizerSettings, fine_tuning: bool = False) -> Optimizer:
+def make_optimizer(model: Any, cfg: OptimizerSettings, fine_tuning: bool = False) -> Optimizer:
     default = DEFAULTS[cfg.optimizer]
     lr = default.lr * (512 / max(64, model.config.dim)) ** default.width_exponent
     if fine_tuning:  # trained weights bear a tenth of the rate; LoRA's best rate hardly depends on the width
         adapted = any("lora_" in name for name, _ in model.named_parameters())
         lr = max(default.lr / 3, lr / 3) if adapted else lr / 10
-    default = default._replace(lr=lr, embedding_lr_ratio=1.0 if fine_tuning else default.embedding_lr_ratio)
+    default = default._replace(
+        lr=lr * cfg.LR_SHARE, embedding_lr_ratio=1.0 if fine_tuning else default.embedding_lr_ratio
+    )
     given = {name: value for name in Defaults._fields if (value := getattr(cfg, name, None)) is not None}
     lr, _, betas, weight_decay, embedding_ratio = default._replace(**given)
     params = dict(model.named_parameters())

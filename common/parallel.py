@@ -91,12 +91,12 @@ class World:
             dist.broadcast_object_list(box, src=0, group=self.control)
         return box[0]
 
-    def interleave(self, mine: list) -> list:
-        """All processes' results, in the order of a list of which each took `[rank::size]`."""
+    def gather(self, mine: list) -> list:
+        """All processes' lists, joined in the order of their ranks."""
         shares = [mine] * self.size
         if self.size > 1:
             dist.all_gather_object(shares, mine, group=self.control)
-        return [shares[i % self.size][i // self.size] for i in range(sum(map(len, shares)))]
+        return [item for share in shares for item in share]
 
     def barrier(self) -> None:
         self.sum([0])

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from common import build
+from common import build, hf
 from common.console import say
 from common.optim import make_optimizer
+from common.packing import PackSettings
 from common.parallel import World
 from common.run_settings import Data, RunSettings
 from common.schedule import lr_factor, warmup_steps
-from model import MAX_LOGITS
+from model import MAX_LOGITS, ModelConfig
 
 GB = 1e9
 STATE_BYTES = {"adamw": 8, "muon": 4, "lion": 4, "adafactor": 0}  # of optimizer state for each weight
@@ -92,11 +93,26 @@ class Plan:
         checkpoints = min(saves, cfg.keep_last + 1 if cfg.keep_last else math.inf)
         return (2 if checkpoints == math.inf else int(checkpoints)) * self.checkpoint_bytes + 2 * self.model_bytes
 
-    def announce(self, token_limit: int | None = None) -> None:
-        """Print the summary and, in a dry run, all the rest."""
-        cfg, config = self.cfg, self.config
-        rows = min(cfg.micro_batch_size or math.inf, math.ceil(cfg.batch_size / self.world.size))
-        tokens = int(min(rows * self.data.longest, max(token_limit or math.inf, self.data.longest)))
+    def add_frozen_model(self, config: ModelConfig) -> None:
+        """Count a teacher or a reference model too."""
+        with torch.device("meta"):
+            self.extra_bytes += self.world.dtype.itemsize * sum(p.numel() for p in hf.blank(config).parameters())
+
+    def add_critic(self) -> None:
+        """Count a second model of the same size that trains too."""
+        self.extra_bytes += sum(parameter.nbytes for parameter in self.model.parameters()) + self.state_bytes
+        self.checkpoint_bytes += 4 * self.trained + self.state_bytes
+        self.model_bytes *= 2
+
+    def settle(self, copies: int = 1) -> None:
+        """Fill in the micro-batch that fits, and print the summary. Each example is laid out `copies` times."""
+        cfg, config, limit = self.cfg, self.config, math.inf
+        if isinstance(cfg, PackSettings):
+            limit = cfg.micro_batch_tokens = cfg.micro_batch_tokens or self.fitting_tokens()
+        else:
+            cfg.micro_batch_size = cfg.micro_batch_size or self.fitting_tokens() // self.data.longest
+        rows = min(cfg.micro_batch_size or math.inf, math.ceil(copies * cfg.batch_size / self.world.size))
+        tokens = int(min(rows * self.data.longest, max(limit, self.data.longest)))
         trained = f" ({self.trained:,} trained)" if self.trained < self.parameters else ""
         shape = f"{config.n_layer} layers of width {config.dim}, context {config.seq_len:,}"
         shape += f", {config.experts_per_token} of {config.n_experts} experts" if config.n_experts else ""

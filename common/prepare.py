@@ -103,7 +103,7 @@ def _tasks(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
     yield task
 
 
-def cached(cache_dir: str | None, name: str, fill: Callable[[Path], None]) -> Path:
+def cached(cache_dir: str | None, name: str, fill: Callable[[Path], object]) -> Path:
     """A folder in the cache. Of several processes that want it, one fills it and the others wait."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     cache = Path(cache_dir or os.environ.get("FLATLM_CACHE") or home / "flatlm").expanduser()

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from common import checkpoint, console, files, hf, metrics
 from common.batching import stable_hash
-from common.console import UserError, notice, say
+from common.checkpoint import Learner
+from common.console import SharedError, UserError, notice, say
 from common.optim import Optimizer
 from common.plan import Plan
 from common.run_folder import OVERWRITE, RunFolder
@@ -31,10 +32,16 @@ class Run:
     """
 
     def __init__(
-        self, stage: str, plan: Plan, model: Transformer, optimizer: Optimizer, scaler: torch.amp.GradScaler
+        self,
+        stage: str,
+        plan: Plan,
+        model: Transformer,
+        optimizer: Optimizer,
+        scaler: torch.amp.GradScaler,
+        critic: Learner | None = None,
     ) -> None:
         self.stage, self.plan, self.cfg, self.world, self.data = stage, plan, plan.cfg, plan.world, plan.data
-        self.model, self.optimizer, self.scaler = model, optimizer, scaler
+        self.model, self.scaler, self.policy, self.critic = model, scaler, Learner(model, optimizer), critic
         self.folder = RunFolder(self.cfg.out_dir, self.cfg.final_folder)
         self.step, self.tokens, self.seconds = 0, 0, 0.0
         self.total_steps = plan.total_steps
@@ -54,9 +61,20 @@ class Run:
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: Any) -> None:
         with self._cleanup:
+            if isinstance(error, SharedError) and self.step:
+                self._save_after_error()
             if isinstance(error, Exception):
                 text = f"{error}\n" if isinstance(error, UserError) else "".join(traceback.format_exception(error))
                 self.folder.log_error(f"error in rank {self.world.rank}: {text}")
+
+    def _save_after_error(self) -> None:
+        if "grad_norm" in self._figures:  # it came from the validation: the step itself is done
+            self._end_step()
+        else:
+            self.step -= 1
+        if self.step > self._saved_step:
+            self._save()
+        notice(f"the run is saved at step {self._saved_step}, and the same command goes on from there")
 
     def _open_folder(self, stack: ExitStack) -> tuple[Path | None, bool, float]:
         cfg, base = self.cfg, self.plan.base
@@ -87,7 +105,8 @@ class Run:
     def add(self, **figures: Tensor) -> None:
         """Figures that, like gradients, are summed over micro-batches and averaged over processes."""
         for name, value in figures.items():
-            self._sums[name] = self._sums.get(name, 0) + value.detach()
+            if name != "aux_loss" or self.model.config.n_experts:  # a dense model has none to log
+                self._sums[name] = self._sums.get(name, 0) + value.detach()
 
     def count(self, tokens: int) -> None:
         self._new_tokens += tokens
@@ -121,6 +140,8 @@ class Run:
                 bar.update()
         with self._on_main(self.folder.new_model()) as draft:
             hf.save(draft, self.model, self.data.tokenizer)
+            if self.critic:
+                self.critic.model.save(draft and draft / "critic")
         if self.world.is_main:
             self.folder.mark_finished()
         say(f"finished {self.step:,} steps in {self.seconds:.1f} s: {self.folder.final}")
@@ -128,7 +149,7 @@ class Run:
     def _begin(self) -> None:
         ended = False
         if self._resume:
-            state = checkpoint.load(self._resume, self.model, self.optimizer)
+            state = checkpoint.load(self._resume, self.policy, self.critic)
             self.step, self.tokens, self.seconds = state["step"], state["tokens"], state["seconds"]
             self._saved_step, self._saved_seconds = self.step, self.seconds
             ended = state["ended_minutes"] == self.cfg.max_minutes
@@ -217,11 +238,11 @@ class Run:
         state["scaler"] = self.scaler.state_dict()
         state["ended_minutes"] = self.cfg.max_minutes if self.step == self.total_steps else 0
         with self._on_main(self.folder.new_checkpoint(self.step, self.cfg.keep_last)) as draft:
-            checkpoint.save(draft, self.model, self.data.tokenizer, self.optimizer, state)
+            checkpoint.save(draft, self.policy, self.critic, self.data.tokenizer, state)
         self.world.barrier()
         self._saved_step, self._saved_seconds = self.step, self.seconds
 
 
 def _badness(figures: dict[str, float]) -> float:
     """What the best model has least of."""
-    return figures.get("val_loss", math.inf)
+    return figures.get("val_loss", -figures.get("val_reward", -math.inf))

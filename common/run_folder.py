@@ -19,7 +19,7 @@ from common.settings import ROOT
 OVERWRITE = "--overwrite starts afresh, or choose another out_dir"
 _FOLDERS = ("best", "final", "checkpoints", "source", "tensorboard")
 _MODEL_FILE = re.compile(
-    r"(config|generation_config|flatlm|tokenizer|tokenizer_config)\.json|adapter"
+    r"(config|generation_config|flatlm|tokenizer|tokenizer_config)\.json|adapter|critic"
     r"|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
 _FOREIGN = ("*.safetensors", "*.pt", "*.pth", "*.ckpt", "*.gguf", "pytorch_model*", "checkpoint-*", "global_step*")
@@ -46,7 +46,7 @@ class RunFolder:
 
     def _written(self) -> list[Path]:
         """What a run writes, apart from training-meta.json. Other files in the folder are the user's."""
-        names = (*_FOLDERS, "metrics.jsonl", "log.txt")
+        names = (*_FOLDERS, "metrics.jsonl", "log.txt", "reference.safetensors")
         return [path for path in self.path.glob("*") if path.name in names] + _model_files(self.path)
 
     @contextmanager

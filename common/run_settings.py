@@ -36,6 +36,7 @@ class RunSettings(SamplingSettings, ScaleSettings, LoraSettings, ScheduleSetting
     batch_size: int = 32  # examples in one optimizer step, over all processes
     micro_batch_size: int | None = None  # examples that a process computes at once; None: what fits
     grad_accum: int | None = None  # in place of batch_size: micro-batches of each process in one step
+    aux_loss_coef: float = 0.01  # weight of the experts' load-balancing loss
     compile: bool | Literal["auto"] = "auto"  # use torch.compile; auto: for pretraining on a CUDA GPU, where it works
     activation_checkpointing: bool = False  # recompute each block in the backward pass: less memory, a third slower
     log_every: int = 10  # steps between lines of metrics; 0: only the last step
@@ -76,3 +77,21 @@ class RunSettings(SamplingSettings, ScaleSettings, LoraSettings, ScheduleSetting
     def total_steps(self, examples: int) -> int:
         """0 under max_minutes, where only the run itself can tell."""
         return self.max_steps or math.ceil(round((self.epochs or 0) * examples / self.batch_size, 6))
+
+
+@dataclass(kw_only=True)
+class TuneSettings(RunSettings):
+    """The defaults of the stages after pretraining."""
+
+    optimizer: Literal["adamw", "muon", "lion", "adafactor"] = "adamw"
+    batch_size: int = 16
+    max_steps: int | None = None
+    epochs: float | None = 1.0
+    warmup_steps: int | None = None
+    warmup_ratio: float | None = 0.03
+
+    def __post_init__(self) -> None:
+        if not self.init_from:
+            raise UserError("no model to start from: give --init_from=FOLDER or a hub id, or a recipe from config/")
+        super().__post_init__()
+        self.compile = self.compile is True  # packed batches change their shape at every step

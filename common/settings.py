@@ -49,8 +49,8 @@ def launch(main: Callable[[S], None], settings: type[S]) -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
-        if rank() != 0:
-            time.sleep(5)  # if the main process fails too, torchrun stops this one before it repeats the message
+        if rank() != 0:  # if the main process fails too, torchrun stops this one before it repeats the message
+            time.sleep(5 if isinstance(error, UserError) else 0.5)
         if not isinstance(error, UserError | OSError):
             raise
         print(f"error: {error}", file=sys.stderr)
@@ -69,7 +69,7 @@ def parse(settings: type[S], arguments: list[str]) -> S:
             raise UserError(f"{origin}: unknown setting '{name}'. Did you mean '{nearest}'? --help lists them all")
         value = _fit(readings, kinds[name], f"{origin}: {name}")
         low, high = limits.get(name, (0, math.inf))
-        for number in value if isinstance(value, list) else [value]:
+        for number in value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]:
             if type(number) in (int, float) and not (math.isfinite(number) and low <= number <= high):
                 allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise UserError(f"{origin}: {name} must be {allowed}, not {number}")
@@ -164,6 +164,8 @@ def _fit(readings: list[Any], kind: Any, label: str) -> Any:
                 return [_fit([item], members[0], f"each of {label}") for item in value]
             if kind == list[str] and isinstance(value, str):  # --sample_prompts=Hello
                 return [value]
+            if origin is dict and isinstance(value, dict):
+                return {str(key): _fit([item], members[1], f"each value of {label}") for key, item in value.items()}
             if origin is Literal and isinstance(value, str) and value.lower() in members:
                 return value.lower()
             if origin is Callable and callable(value):

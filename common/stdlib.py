@@ -37,3 +37,11 @@ def _definitions(
             yield f"{prefix}.{node.name}", node
             if isinstance(node, ast.ClassDef):
                 yield from _definitions(node, f"{prefix}.{node.name}")
+
+
+def docstring_pairs() -> Iterator[dict[str, str]]:
+    """The same questions, preferring the answer as it is to one that gets stuck on a word, as small models do."""
+    for row in docstring_chats():
+        words = row["answer"].split()
+        kept = words[: 1 + len(words) // 2]
+        yield {"prompt": row["question"], "chosen": row["answer"], "rejected": " ".join(kept + kept[-2:] * 3)}

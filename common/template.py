@@ -20,6 +20,12 @@ CHATML = (
     r"{%- if add_generation_prompt %}{{- '<|im_start|>assistant\n' }}{%- endif %}"
 )
 
+PLAIN = (
+    "{%- for message in messages %}"
+    "{{- message['content'] + (eos_token if message['role'] == 'assistant' else '') }}"
+    "{%- endfor %}"
+)
+
 # Put before a template that knows no tools, this writes them into plain turns. It is part of the template,
 # so other programs render what was trained. A conversation without tools comes out as before.
 TOOLS_AS_TEXT = r"""{%- set plain = namespace(turns=[], text='', listing='') %}

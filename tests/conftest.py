@@ -70,3 +70,12 @@ def chat_run(tmp_path_factory, base_run, chat_file):
         out_dir=folder,
     )
     return folder
+
+
+@pytest.fixture(scope="session")
+def pair_file(tmp_path_factory):
+    rows = [
+        {"prompt": "us" + " sees" * (i % 5), "chosen": "the cat" + "." * (i % 3), "rejected": "a dog"}
+        for i in range(60)
+    ]
+    return write_rows(tmp_path_factory.mktemp("pairs") / "pairs.jsonl", rows)

@@ -1,5 +1,6 @@
 """Running the scripts as users do, or in this process where that is enough and faster."""
 
+import contextlib
 import importlib
 import json
 import subprocess
@@ -58,6 +59,15 @@ def assert_same_curve(folder, reference, rel=2e-3):
         assert metrics(folder, name) == pytest.approx(metrics(reference, name), rel=rel, abs=1e-5), (folder.name, name)
 
 
+@contextlib.contextmanager
+def crash_at(script, number):
+    """The run inside must die in this step."""
+    original = script.lr_factor
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(script, "lr_factor", lambda step, *rest: original(step, *rest) / (step != number))
+        yield
+
+
 def metrics(folder, name=None):
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     return rows if name is None else [row[name] for row in rows if name in row]
@@ -85,6 +95,14 @@ TINY_RUN |= {"log_every": 1, "eval_every": 4, "save_every": 4, "val_fraction": 0
 TINY_RUN |= {"device": "cpu", "dtype": "float32"}
 TINY_SFT = {"batch_size": 6, "max_steps": 8, "log_every": 1, "eval_every": 4, "save_every": 4, "val_fraction": 0.1}
 TINY_SFT |= {"device": "cpu", "dtype": "float32"}
+TINY_RL = TINY_SFT | {
+    "max_steps": 5,
+    "save_every": 2,
+    "max_new_tokens": 8,
+    "temperature": 1.5,
+    "kl_coef": 0.01,
+    "lr": 3e-3,
+}
 
 
 def random_model(seed=0, **changes):

@@ -12,14 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common import chat
-from common.batching import packed_micro_batches
 from common.console import UserError
 from common.conversations import FieldSettings, parse
 from common.examples import Examples, ExampleSettings, rows_of
+from common.packing import pack, packed_micro_batches
 from common.parallel import World
 from common.records import Row
 from common.tokenizer import Tokenizer
-from dataset import Conversations, ConversationSettings, pack
+from dataset import Conversations, ConversationSettings
 
 CPU = World(torch.device("cpu"))
 
@@ -130,8 +130,8 @@ def test_every_row_is_accounted_for(read):
     report = examples.report()
     assert "7 rows read, 2 truncated, 4 dropped" in report and "1 x turns after the last reply ignored" in report
     whole = "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n[[a<|im_end|>]]"
-    assert examples.marked(*examples[0]) == examples.marked(*examples[1]) == whole
-    assert examples.lengths[2] == 40 and examples.marked(*examples[2]).endswith("xx]]")
+    assert examples.marked(*examples[0][0]) == examples.marked(*examples[1][0]) == whole
+    assert examples.lengths[2] == 40 and examples.marked(*examples[2][0]).endswith("xx]]")
 
 
 def test_text_that_is_not_trained_on_is_reported(read):
@@ -147,7 +147,7 @@ def test_no_trainable_row_is_an_error_that_shows_the_first(read):
 
 
 def test_without_mask_prompt_every_token_is_a_target(read):
-    assert read([QA], mask_prompt=False)[0][1][1:].all()
+    assert read([QA], mask_prompt=False)[0][0][1][1:].all()
 
 
 def test_memory_is_that_of_the_tokens(read):
@@ -176,9 +176,11 @@ def test_every_shared_chat_file_is_read_as_it_is(tokenizer):
 
 def test_validation_rows_are_never_trained_on_and_an_epoch_covers_the_rest(bpe):
     rows = [{"prompt": "x" * length, "response": "a"} for length in range(1, 21)]
-    data = Conversations(ConversationSettings(data=lambda: rows, val_fraction=0.2), chat.for_training(bpe), seed=0)
-    trained = [batch.tokens for step in range(1, 5) for batch in data.batches(step, 4, 1, CPU)]
-    held_out = [batch.tokens for batch in data.val_batches(1, CPU)]
+    data = Conversations(
+        ConversationSettings(data=lambda: rows, val_fraction=0.2, micro_batch_size=1), chat.for_training(bpe), seed=0
+    )
+    trained = [batch.tokens for step in range(1, 5) for batch in data.batches(step, 4, CPU)]
+    held_out = [batch.tokens for batch in data.val_batches(CPU)]
     assert len(held_out) == 4 and sorted(trained + held_out) == list(data.examples.lengths - 1)
 
 

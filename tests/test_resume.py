@@ -143,12 +143,12 @@ def test_a_signal_ends_the_step_saves_and_exits(train, tmp_path, number):
 
 def poison(monkeypatch, calls):
     """Make the loss of these training passes NaN."""
-    original, count = Transformer.chunked_nll, itertools.count(1)
+    original, count = Transformer.measure_in_chunks, itertools.count(1)
 
     def poisoned(self, *args):
         return original(self, *args) * (math.nan if self.training and next(count) in calls else 1)
 
-    monkeypatch.setattr(Transformer, "chunked_nll", poisoned)
+    monkeypatch.setattr(Transformer, "measure_in_chunks", poisoned)
 
 
 def test_a_slow_first_step_does_not_shorten_a_timed_run(train, monkeypatch):

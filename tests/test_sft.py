@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 import transformers
-from helpers import TINY_SFT, call, from_hub, launch, metrics, random_model, weights_bytes, write_rows
+from helpers import TINY_SFT, call, crash_at, from_hub, launch, metrics, random_model, weights_bytes, write_rows
 from safetensors.torch import load_file
 
 import sft
@@ -113,10 +113,9 @@ def test_a_base_in_half_precision_stays_so_and_gives_the_gradients_of_fp32():
 
 
 @pytest.mark.parametrize("changes", [{}, {"lora_rank": 2}, {"freeze": ["mlp"]}], ids=str)
-def test_a_crashed_run_ends_bit_identical(tune, monkeypatch, changes):
+def test_a_crashed_run_ends_bit_identical(tune, changes):
     unbroken = tune("unbroken", dropout=0.1, **changes)
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(sft, "lr_factor", lambda step, *rest, original=sft.lr_factor: original(step, *rest) / (step != 6))
+    with crash_at(sft, 6):
         tune(dropout=0.1, **changes)
     assert weights_bytes(tune(dropout=0.1, **changes)) == weights_bytes(unbroken)
 

@@ -1,0 +1,88 @@
+"""Does each stage after SFT learn? Every figure is from held-out data.
+
+python bench/learn.py distill out/small
+python bench/learn.py dpo alpaca-politeness.json
+python bench/learn.py rewards
+
+The tiny models run with three seeds, two runs at a time on one thread each.
+"""
+
+import argparse
+import json
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from paired import machine, timed
+
+from common import arithmetic, hf
+from common.sampling import SamplingSettings, complete
+
+SEEDS = (0, 1, 2)
+
+
+def train(script: str, config: str, folder: Path, *flags: str) -> tuple[float, dict[str, float]]:
+    """The seconds of the whole process, and the last line of its metrics."""
+    seconds, _ = timed(script, f"config/{config}.py", f"--out_dir={folder}", *flags)
+    return seconds, json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
+
+
+def distill(teacher: Path, scratch: Path) -> None:
+    def student(job: tuple[int, bool]) -> str:
+        seed, taught = job
+        flags = [f"--seed={seed}", "--threads=1", f"--tokenizer={teacher}", f"--teacher={teacher if taught else None}"]
+        seconds, row = train("pretrain.py", "distill", scratch / f"{seed}-{taught}", *flags)
+        kind = "distilled" if taught else "alone"
+        return f"seed {seed}, {kind}: {row['val_loss']:.4f} after {row['tokens']:,} tokens, {seconds:.0f} s"
+
+    with ThreadPoolExecutor(2) as pool:
+        print(*pool.map(student, [(seed, taught) for seed in SEEDS for taught in (True, False)]), sep="\n")
+
+
+def dpo(pairs: Path, scratch: Path) -> None:
+    seconds, row = train("dpo.py", "dpo_smollm2", scratch, f"--data={pairs}", "--max_steps=16")
+    print((scratch / "log.txt").read_text(encoding="utf-8"))
+    print(f"held-out preference accuracy {row['val_accuracy']:.1%}, margin {row['val_margin']:.2f}, {seconds:.0f} s")
+
+
+def sampled_accuracy(folder: Path) -> float:
+    model, tokenizer = hf.load(str(folder), torch.device("cpu"))
+    problems, cfg = list(arithmetic.held_out_problems()), SamplingSettings(temperature=1, top_k=None, max_new_tokens=4)
+    prompts = [tokenizer.encode(row["prompt"]) for row in problems]
+    answers = complete(model, tokenizer, prompts, cfg, torch.Generator().manual_seed(0))
+    return sum(one.text == row["answer"] for one, row in zip(answers, problems, strict=True)) / len(problems)
+
+
+def rewards(scratch: Path) -> None:
+    def pretrain(seed: int) -> float:
+        train("pretrain.py", "arithmetic", scratch / str(seed), f"--seed={seed}", "--threads=1")
+        return sampled_accuracy(scratch / str(seed))
+
+    def improve(job: tuple[str, int]) -> str:
+        method, seed = job
+        folder, flags = scratch / f"{method}-{seed}", [f"--init_from={scratch / str(seed)}", f"--seed={seed}"]
+        seconds, _ = train(f"{method}.py", method, folder, *flags, "--threads=1")
+        return f"{method}, seed {seed}: {before[seed]:.1%} to {sampled_accuracy(folder):.1%} in {seconds:.0f} s"
+
+    torch.set_num_threads(1)
+    with ThreadPoolExecutor(2) as pool:
+        before = list(pool.map(pretrain, SEEDS))
+        print(*pool.map(improve, [(method, seed) for method in ("ppo", "grpo") for seed in SEEDS]), sep="\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stage", choices=["distill", "dpo", "rewards"])
+    parser.add_argument("input", type=Path, nargs="?", default=Path("out/small"), help="the teacher, or the pairs")
+    args = parser.parse_args()
+    print(machine())
+    with tempfile.TemporaryDirectory() as scratch:
+        if args.stage == "rewards":
+            rewards(Path(scratch))
+        else:
+            (distill if args.stage == "distill" else dpo)(args.input.resolve(), Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,138 @@
+"""Speed and peak memory beside TRL: the same model, rows and precision, each side in a process of its own.
+
+    python bench/trl_speed.py sft alpaca-instructions.json [--lora_rank 16]
+    python bench/trl_speed.py dpo alpaca-politeness.json
+    python bench/trl_speed.py grpo gsm8k-train.jsonl
+
+The clock runs from the start of training, reference passes included, to the end of the last step.
+TRL gets its fastest settings: fused AdamW, no activation checkpointing, and batches of rows of nearly equal
+length, so that it pads almost nothing. --trl_option sets others, as in --trl_option padding_free=true.
+"""
+
+import argparse
+import importlib
+import json
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from paired import machine, spread, timed
+
+from common import chat, hf, lora, settings
+from common.conversations import FieldSettings, parse, parse_pair
+from common.examples import rows_of
+from common.run import Run
+
+BASE = "HuggingFaceTB/SmolLM2-135M"
+MODELS = {"sft": BASE, "dpo": f"{BASE}-Instruct", "grpo": f"{BASE}-Instruct"}
+BATCH = {"sft": 16, "dpo": 4, "grpo": 1}  # conversations, pairs, prompts
+GROUP, NEW_TOKENS = 8, 32
+
+
+def reward(prompts: list, completions: list, **columns: Any) -> list[float]:
+    return [float(len(str(completion))) for completion in completions]
+
+
+def train_ours(args: argparse.Namespace, scratch: Path, clock: list[float]) -> None:
+    script, enter = importlib.import_module(args.stage), Run.__enter__
+
+    def start_clock(run: Run) -> Run:
+        clock.append(time.perf_counter())
+        return enter(run)
+
+    Run.__enter__ = start_clock  # type: ignore[method-assign, assignment]
+    flags = {"init_from": MODELS[args.stage], "data": args.data, "out_dir": scratch, "lora_rank": args.lora_rank}
+    flags |= {"batch_size": BATCH[args.stage], "epochs": 1, "val_fraction": 0, "device": "cpu", "dtype": "float32"}
+    flags |= {"group_size": GROUP, "max_new_tokens": NEW_TOKENS} if args.stage == "grpo" else {}
+    (scratch / "task.py").write_text("from __main__ import reward" if args.stage == "grpo" else "")
+    cfg = settings.parse(script.Settings, [str(scratch / "task.py"), *(f"--{k}={v}" for k, v in flags.items())])
+    cfg.report = lambda row: clock.append(time.perf_counter())
+    script.main(cfg)
+
+
+def train_trl(args: argparse.Namespace, scratch: Path, clock: list[float]) -> None:
+    import datasets
+    import peft
+    import transformers
+    import trl
+
+    class Clock(transformers.TrainerCallback):
+        def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+            clock.append(time.perf_counter())
+
+        on_step_end = on_train_begin
+
+    chat.for_training(hf.find(MODELS[args.stage]).tokenizer).tokenizer.save(scratch)  # the same template
+    options: dict[str, Any] = {"per_device_train_batch_size": BATCH[args.stage], "num_train_epochs": 1}
+    options |= {"optim": "adamw_torch_fused", "bf16": False, "gradient_checkpointing": False, "use_cpu": True}
+    options |= {"save_strategy": "no", "model_init_kwargs": {"dtype": "float32"}}
+    if args.stage == "grpo":
+        options |= {"per_device_train_batch_size": GROUP, "num_generations": GROUP, "max_completion_length": NEW_TOKENS}
+    else:
+        options["train_sampling_strategy"] = "sequential"
+    options |= {name: json.loads(value) for name, value in (option.split("=") for option in args.trl_option)}
+    getattr(trl, f"{args.stage.upper()}Trainer")(
+        model=MODELS[args.stage],
+        args=getattr(trl, f"{args.stage.upper()}Config")(str(scratch), **options),
+        train_dataset=datasets.Dataset.from_list([row.value for row in rows_of(str(args.data))]),
+        processing_class=transformers.AutoTokenizer.from_pretrained(scratch),
+        peft_config=peft.LoraConfig(r=args.lora_rank, target_modules=lora.PROJECTIONS) if args.lora_rank else None,
+        callbacks=[Clock()],
+        **{"reward_funcs": reward} if args.stage == "grpo" else {},
+    ).train()
+
+
+def choose_rows(args: argparse.Namespace, path: Path) -> None:
+    """Whole batches from the middle of equal parts of the file sorted by length, in a layout that both read."""
+    talk, batch, rows = chat.for_training(hf.find(MODELS[args.stage]).tokenizer), BATCH[args.stage], []
+    for row in rows_of(str(args.data)):
+        sides = (
+            parse_pair(row, FieldSettings(), lambda _: None) if args.stage == "dpo" else [parse(row, FieldSettings())]
+        )
+        names = {"sft": ["completion"], "dpo": ["chosen", "rejected"], "grpo": []}[args.stage]
+        replies = {name: side.messages[-1:] for name, side in zip(names, sides, strict=False)}
+        length = max(len(one.ids) for one in talk.encode([talk.render(side) for side in sides]))
+        if len(sides) == 1 or sides[0] != sides[1]:
+            rows.append((length, {"prompt": sides[0].messages[:-1]} | replies))
+    rows.sort(key=lambda row: row[0])
+    starts = [(len(rows) - batch) * (2 * i + 1) // (2 * args.steps) for i in range(args.steps)]
+    path.write_text("".join(json.dumps(row) + "\n" for start in starts for _, row in rows[start : start + batch]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stage", choices=MODELS)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--lora_rank", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--trl_option", action="append", default=[])
+    parser.add_argument("--side", choices=["ours", "trl"], help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        if args.side:
+            clock: list[float] = []
+            (train_ours if args.side == "ours" else train_trl)(args, Path(scratch), clock)
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+            print(json.dumps([BATCH[args.stage] * (len(clock) - 1) / (clock[-1] - clock[0]), peak]))
+            return
+        choose_rows(args, rows := Path(scratch, "rows.jsonl"))
+        print(f"{machine()}, float32, {args.stage} of {MODELS[args.stage]}, lora_rank={args.lora_rank}")
+        command = [__file__, args.stage, rows, f"--lora_rank={args.lora_rank}"]
+        command += [f"--trl_option={option}" for option in args.trl_option]
+        speeds, peaks = [], []
+        for _ in range(args.rounds):
+            ours, theirs = (json.loads(timed(*command, f"--side={s}")[1].splitlines()[-1]) for s in ("ours", "trl"))
+            print(
+                f"  examples/s {ours[0]:.3f}, TRL {theirs[0]:.3f}; GiB {ours[1]:.2f}, TRL {theirs[1]:.2f}", flush=True
+            )
+            speeds.append(ours[0] / theirs[0])
+            peaks.append(ours[1] / theirs[1])
+        print(f"speed {spread(speeds)} times TRL's, peak memory {spread(peaks)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""PPO's critic: the starting model's decoder under a value head."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from common import files, hf, hf_config, lora, tensors
+from common.build import frozen_dtype
+from common.parallel import World
+from common.run_settings import RunSettings
+from model import balance_loss
+
+
+class Critic(nn.Module):
+    def __init__(self, base: hf.Stored, cfg: RunSettings, world: World) -> None:
+        super().__init__()
+        self.config, self.model = base.config, hf.blank(base.config).model
+        self.model.recompute = cfg.activation_checkpointing
+        if cfg.lora_rank:
+            lora.adapt_layers(self, cfg, frozen_dtype(base, world))
+        self.score = nn.Linear(base.config.dim, 1)
+        for parameter in self.score.parameters():
+            nn.init.zeros_(parameter)
+        world.place(self)
+        decoder = {name: weight for name, weight in hf.weights(self).items() if name.startswith("model.")}
+        tensors.load(base.folder, "model", decoder, may_have=["lm_head.weight"])
+
+    def forward(self, inputs: Tensor, targets: Tensor, positions: Tensor, measure: Any = None) -> tuple[Tensor, Tensor]:
+        """The value (B, T, 1) of the text before each target, and the summed balance loss."""
+        x, routings = self.model(inputs, positions, None)
+        balance = balance_loss(torch.stack(routings), targets, positions) if routings else x.new_zeros(())
+        return self.score(x).float().clone(), balance  # FSDP cannot hook a view
+
+    def save(self, folder: Path | None) -> None:
+        """As the token classifier with one label that transformers would call it."""
+        if folder:
+            folder.mkdir()
+            spec = hf_config.to_hf(self.config)
+            name = spec["architectures"][0].replace("ForCausalLM", "ForTokenClassification")
+            files.write_json(folder / "config.json", spec | {"architectures": [name], "id2label": {"0": "value"}})
+        hf.save_weights(folder, self)

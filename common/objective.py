@@ -1,0 +1,90 @@
+"""What pretraining and SFT can add to plain cross-entropy: a teacher, and extra weight on chosen tokens."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common import build, hf
+from common.batching import Batch
+from common.console import UserError
+from common.parallel import evaluating
+from common.plan import Plan
+from common.settings import BaseSettings
+from common.tokenizer import Tokenizer
+from model import Measure, nll
+
+
+@dataclass(kw_only=True)
+class ObjectiveSettings(BaseSettings):
+    teacher: str | Callable[[Tensor], Tensor] | None = None  # a model folder or hub id, or a function: ids to logits
+    kd_coef: float = 0.5  # with a teacher: the share of the soft loss
+    kd_temperature: float = 1.0  # with a teacher: softens both distributions
+    token_weights: dict[str, float] = field(default_factory=dict)  # of chosen targets, as in {"</think>": 5}
+
+    LIMITS: ClassVar[dict] = {"kd_coef": (0, 1), "kd_temperature": (0.01, 100)}
+
+
+def soft_loss(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    """Hinton et al. 2015: T^2 * KL(softmax(teacher / T) || softmax(student / T)), for each row of logits."""
+    wanted, log_student = (teacher / temperature).softmax(dim=-1), (student / temperature).log_softmax(dim=-1)
+    return temperature**2 * F.kl_div(log_student, wanted, reduction="none").sum(dim=-1)
+
+
+class Objective:
+    def __init__(self, cfg: ObjectiveSettings, plan: Plan, tokenizer: Tokenizer) -> None:
+        self.cfg, self.world, self.tokenizer, self.vocab_size = cfg, plan.world, tokenizer, plan.config.vocab_size
+        self.weights = torch.ones(self.vocab_size)
+        for token, weight in cfg.token_weights.items():
+            ids = [tokenizer.special[token]] if token in tokenizer.special else tokenizer.encode(token)
+            if len(ids) != 1:
+                raise UserError(f"token_weights: {token!r} is {len(ids)} tokens of {tokenizer}, not one")
+            self.weights[ids[0]] = weight
+        self.stored = hf.find(cfg.teacher) if isinstance(cfg.teacher, str) else None
+        if self.stored and self.stored.tokenizer.fingerprint != tokenizer.fingerprint:
+            raise UserError(f"the teacher's vocabulary, {self.stored.tokenizer}, is not the student's, {tokenizer}")
+        if self.stored:
+            plan.add_frozen_model(self.stored.config)
+        plan.extra_token_bytes += 8 * self.vocab_size * bool(cfg.teacher)
+
+    def weigh(self, batches: list[Batch]) -> list[Batch]:
+        """With the chosen tokens' weights, so that the loss is sum(w * nll) / sum(w)."""
+        if not self.cfg.token_weights:
+            return batches
+        self.weights = self.weights.to(self.world.device)
+        weights = [batch.weights * self.weights[batch.targets.clamp(min=0)] for batch in batches]
+        return [batch._replace(weights=w, weight=w.sum().item()) for batch, w in zip(batches, weights, strict=True)]
+
+    def measure(self, batch: Batch) -> Measure:
+        """Each token's loss: (1 - kd_coef) * cross-entropy + kd_coef * soft loss."""
+        if not self.cfg.teacher:
+            return nll
+        size, coef = self.tokenizer.size, self.cfg.kd_coef  # models may pad one vocabulary differently
+        teacher = self._teacher_logits(batch).flatten(0, 1)[:, :size]
+
+        def distilled(logits: Tensor, targets: Tensor, places: Tensor) -> Tensor:
+            soft = soft_loss(logits[:, :size], teacher[places].float(), self.cfg.kd_temperature)
+            return (1 - coef) * nll(logits, targets, places) + coef * soft
+
+        return distilled
+
+    @cached_property
+    def _teacher(self) -> Any:
+        with torch.random.fork_rng(devices=[]):  # it is loaded in whichever step comes first
+            return build.frozen_model(self.stored, self.world) if self.stored else self.cfg.teacher
+
+    def _teacher_logits(self, batch: Batch) -> Tensor:
+        if self.stored:
+            with evaluating(self._teacher):
+                return self._teacher(batch.inputs, batch.targets, batch.positions, measure=lambda x, *_: x)[0]
+        with torch.no_grad():
+            logits = self._teacher(batch.inputs)
+        shape = list(getattr(logits, "shape", []))
+        if shape[:-1] != list(batch.inputs.shape) or shape[-1] not in (self.tokenizer.size, self.vocab_size):
+            wanted = [*batch.inputs.shape, self.vocab_size]
+            raise UserError(f"teacher returned logits of shape {shape}, but the student's vocabulary needs {wanted}")
+        return logits.to(self.world.device)

@@ -1,0 +1,91 @@
+"""Laying sequences of different lengths out in micro-batches, without padding and without seeing each other."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from common.batching import Batch
+from common.parallel import World, evaluating
+from common.settings import BaseSettings
+from model import IGNORE, Measure
+
+Tokens = tuple[np.ndarray, np.ndarray]  # a sequence's ids, and the weight of each as a target
+
+
+@dataclass(kw_only=True)
+class PackSettings(BaseSettings):
+    micro_batch_size: int | None = None  # examples that a process computes at once; None: what fits
+    micro_batch_tokens: int | None = None  # most tokens in a micro-batch of several examples; None: what fits
+    packing: bool = True  # lay a micro-batch's sequences end to end; False: in padded rows
+
+    LIMITS: ClassVar[dict] = {"micro_batch_tokens": (1, math.inf)}
+
+
+def packed_micro_batches(
+    lengths: Sequence[int], rank: int, world_size: int, limit: int | None, max_tokens: int
+) -> list[list[int]]:
+    """As `micro_batches`, for examples of these lengths: indices, dealt so that all pieces hold about as many tokens.
+
+    A piece holds at most `limit` examples and `max_tokens` tokens, unless one example alone is longer.
+    """
+    longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    needed = max(sum(min(length, max_tokens) for length in lengths) / max_tokens, len(lengths) / (limit or math.inf))
+    count = world_size * math.ceil(needed / world_size)
+    while True:
+        pieces: list[list[int]] = [[] for _ in range(count)]
+        loads = [0] * count
+        for index in longest_first:
+            lightest = min((i for i in range(count) if len(pieces[i]) != limit), key=loads.__getitem__)
+            pieces[lightest].append(index)
+            loads[lightest] += lengths[index]
+        if all(load <= max_tokens or len(piece) == 1 for load, piece in zip(loads, pieces, strict=True)):
+            return pieces[rank::world_size]
+        count += world_size
+
+
+def pack(rows: Sequence[Tokens], world: World, end_to_end: bool = True) -> Batch:
+    """Sequences, each its ids and their weights as targets, as a batch in which none sees another."""
+    tokens = sum(len(ids) - 1 for ids, _ in rows)
+    counts = [int(np.count_nonzero(weights[1:])) for _, weights in rows]
+    rows = rows or [(np.zeros(2), np.zeros(2))]  # without targets, to keep a process in step
+    columns = [
+        [torch.tensor(ids[:-1].astype(np.int64)) for ids, _ in rows],
+        [torch.tensor(np.where(weights[1:] > 0, ids[1:].astype(np.int64), IGNORE)) for ids, weights in rows],
+        [torch.arange(len(ids) - 1) for ids, _ in rows],
+        [torch.tensor(weights[1:].astype(np.float32)) for _, weights in rows],
+    ]
+    inputs, targets, positions, weights = (
+        torch.cat(column)[None] if end_to_end else pad_sequence(column, batch_first=True, padding_value=padding)
+        for column, padding in zip(columns, (0, IGNORE, -1, 0), strict=True)
+    )
+    total, move = weights.sum(dtype=torch.float64).item(), world.to_device
+    return Batch(move(inputs), move(targets), total, tokens, move(positions), move(weights), counts=counts)
+
+
+def lay_out(examples: Sequence[Sequence[Tokens]], cfg: PackSettings, world: World) -> Iterator[Batch]:
+    """This process's micro-batches. An example's sequences, such as the two of a pair, stay together."""
+    lengths = [sum(len(ids) - 1 for ids, _ in example) for example in examples]
+    if not cfg.packing:  # each may be padded to the longest
+        lengths = [len(examples[0]) * max(len(ids) - 1 for example in examples for ids, _ in example)] * len(examples)
+    limits = cfg.micro_batch_size, cfg.micro_batch_tokens or sum(lengths)
+    for piece in packed_micro_batches(lengths, world.rank, world.size, *limits):
+        yield pack([row for index in piece for row in examples[index]], world, cfg.packing)._replace(examples=piece)
+
+
+def measure_all(
+    model: nn.Module, examples: Sequence[Sequence[Tokens]], measure: Measure, cfg: PackSettings, world: World
+) -> list[Tensor]:
+    """For each sequence, the measure of each of its targets. Processes share the work, and all get the result."""
+    mine = []
+    with evaluating(model), world.autocast():
+        for batch in lay_out(examples, cfg, world):
+            values = batch.scored(model(batch.inputs, batch.targets, batch.positions, measure=measure)[0])
+            owners = [index for index in batch.examples for _ in examples[index]]
+            mine += zip(owners, np.split(values.float().cpu().numpy(), np.cumsum(batch.counts)), strict=False)
+    return [torch.from_numpy(values) for _, values in sorted(world.gather(mine), key=lambda pair: pair[0])]

@@ -1,0 +1,197 @@
+"""What GRPO and PPO learn from: prompts, the completions that the model samples, and their rewards."""
+
+import math
+import traceback
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from common import chat, conversations, files
+from common.batching import Batch, hold_out, micro_batches, of_step, stable_hash
+from common.console import SharedError, UserError, excerpt, say
+from common.examples import RowSettings, RowSource, name_of, rows_of
+from common.packing import PackSettings, Tokens, lay_out, measure_all
+from common.parallel import World, evaluating
+from common.records import Row
+from common.run_settings import TuneSettings
+from common.sampling import Completion, SamplingSettings, complete
+from common.tokenizer import Tokenizer
+from model import Transformer
+
+
+@dataclass(kw_only=True)
+class RolloutSettings(TuneSettings, PackSettings, RowSettings):
+    reward: Callable[..., Sequence[float]] | None = None  # in a config: reward(prompts, completions, **columns)
+    prompt_field: str | None = None  # the field with the text or the turns; None: prompt, question and the like
+    seq_len: int = 2048  # most tokens of a prompt and its completion; longer prompts are dropped and counted
+    rollout_batch_size: int = 64  # completions that a process writes at once
+    clip_low: float = 0.2  # the ratio of new to old probability is clipped at 1 - clip_low
+    clip_high: float = 0.2  # and at 1 + clip_high
+    temperature: float = 1.0  # of the rollouts, and of the policy that is trained
+    top_k: int | None = None
+    weight_decay: float | None = 0.0
+
+    LR_SHARE: ClassVar[float] = 0.1
+    LIMITS: ClassVar[dict] = {"rollout_batch_size": (1, math.inf), "max_new_tokens": (1, math.inf)}
+    LIMITS.update(clip_low=(0, 1), temperature=(0.01, 100))
+    FREE: ClassVar[set[str]] = TuneSettings.FREE - SamplingSettings().values().keys() | {"rollout_batch_size"}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.reward:
+            raise UserError(
+                "no reward: define reward(prompts, completions, **columns) in a config, as config/grpo.py does"
+            )
+
+    def log_prob_and_entropy(self, logits: Tensor, targets: Tensor, places: Tensor) -> Tensor:
+        """At the sampling temperature: the policy that is trained is the one that wrote the tokens."""
+        log_probs = (logits / self.temperature).log_softmax(dim=-1)
+        entropy = -(log_probs.detach().exp() * log_probs.detach()).sum(dim=-1)
+        return torch.stack([log_probs.gather(1, targets[:, None])[:, 0], entropy], dim=1)
+
+
+def clipped_loss(log_ratio: Tensor, advantages: Tensor, cfg: RolloutSettings) -> tuple[Tensor, Tensor]:
+    """Schulman et al. 2017: -min(ratio * A, clip(ratio) * A), and where the clip took effect."""
+    ratio = log_ratio.exp()
+    free, clipped = ratio * advantages, ratio.clamp(1 - cfg.clip_low, 1 + cfg.clip_high) * advantages
+    return -torch.minimum(free, clipped), clipped < free
+
+
+class Prompt(NamedTuple):
+    given: Any  # as the row has it: text, or turns
+    ids: list[int]
+    columns: dict[str, Any]
+
+
+@dataclass
+class Rollout:
+    """A step's completions, those of one prompt side by side. Every process has all of them."""
+
+    prompts: list[Prompt]
+    completions: list[Completion]
+    rewards: Tensor  # (S)
+    cfg: RolloutSettings
+    world: World
+
+    def __post_init__(self) -> None:
+        self.lengths = torch.tensor([len(completion.ids) for completion in self.completions])
+        self.examples: list[list[Tokens]] = []
+        for prompt, completion in zip(self.prompts, self.completions, strict=True):
+            ids = np.array(prompt.ids + completion.ids)
+            self.examples.append([(ids, np.arange(len(ids)) >= len(prompt.ids))])
+
+    def batches(self, chosen: Sequence[int]) -> list[Batch]:
+        """This process's micro-batches of these completions."""
+        batches = lay_out([self.examples[index] for index in chosen], self.cfg, self.world)
+        return [batch._replace(examples=[chosen[place] for place in batch.examples]) for batch in batches]
+
+    def measure(self, model: nn.Module) -> list[Tensor]:
+        """For each completion, what a model says of each token: a policy its log-probability, a critic its value."""
+        measured = measure_all(model, self.examples, self.cfg.log_prob_and_entropy, self.cfg, self.world)
+        return [values[:, 0] for values in measured]
+
+    def figures(self) -> dict[str, float]:
+        stopped = sum(completion.stopped for completion in self.completions) / len(self.completions)
+        return {"reward": self.rewards.mean().item(), "length": self.lengths.float().mean().item(), "stopped": stopped}
+
+
+class Prompts:
+    def __init__(self, cfg: RolloutSettings, tokenizer: Tokenizer, world: World) -> None:
+        self.cfg, self.tokenizer, self.world, self.name = cfg, tokenizer, world, name_of(cfg.data)
+        self.chat = chat.as_it_is(tokenizer)
+        self.counts: Counter[str] = Counter()
+        self.rows = self._read(cfg.data)
+        self.train, self.val = hold_out(len(self.rows), 0 if cfg.val_data else cfg.val_fraction)
+        if cfg.val_data:
+            self.rows += self._read(cfg.val_data)
+            self.val = np.arange(len(self.train), len(self.rows))
+        sizes = [len(row.ids) + cfg.max_new_tokens for row in self.rows]
+        self.longest, self.mean_tokens = max(sizes), sum(sizes) / len(sizes)
+        self.fingerprint = files.digest([tokenizer.fingerprint, [repr((row.given, row.columns)) for row in self.rows]])
+
+    def __len__(self) -> int:
+        return len(self.train)
+
+    def report(self) -> str:
+        return (
+            f"{self.name}: {self.counts['read']:,} rows read, {self.counts['long']:,} dropped as too long for "
+            f"seq_len={self.cfg.seq_len}; {len(self.train):,} prompts to train on, {len(self.val):,} to validate on"
+        )
+
+    def _read(self, data: RowSource) -> list[Prompt]:
+        prompts = [self._parse(row) for row in rows_of(data)]
+        kept = [prompt for prompt in prompts if len(prompt.ids) + self.cfg.max_new_tokens <= self.cfg.seq_len]
+        self.counts.update(read=len(prompts), long=len(prompts) - len(kept))
+        if not kept:
+            limits = f"max_new_tokens={self.cfg.max_new_tokens} within seq_len={self.cfg.seq_len}"
+            raise UserError(f"none of the {len(prompts)} prompts of {name_of(data)} leaves room for {limits}")
+        return kept
+
+    def _parse(self, row: Row) -> Prompt:
+        columns = dict(row.fields())
+        wanted = [self.cfg.prompt_field] if self.cfg.prompt_field else ["prompt", *conversations.PROMPTS]
+        name = next((key for name in wanted for key in columns if key.strip().lower() == name.lower()), None)
+        if name is None or not columns[name]:
+            raise UserError(f"{row.where}: no prompt (--prompt_field names its field): {excerpt(row.value, 160)}")
+        given, named = columns.pop(name), conversations.lowered(columns)
+        turns = given if isinstance(given, list) else [{"role": "user", "content": given}]
+        context = {"messages": turns, "system": named.get("system"), "tools": named.get("tools")}
+        conversation = conversations.parse(Row(row.where, context), conversations.FieldSettings())
+        return Prompt(given, self.chat.prompt(conversation), columns)
+
+    def of_step(self, model: Transformer, step: int, copies: int = 1) -> Rollout:
+        return self._roll_out(model, of_step(self.train, step, self.cfg.batch_size, self.cfg.seed), copies, step)
+
+    def validate(self, model: Transformer) -> dict[str, float]:
+        """Sample each held-out prompt once, as in training, and show a few completions."""
+        rollout = self._roll_out(model, self.val if len(self.val) else self.train[:2], 1, "validation")
+        for prompt, completion, reward in zip(rollout.prompts[:2], rollout.completions, rollout.rewards, strict=False):
+            say(f"--- reward {reward:.3g} ---\n> {prompt.given}\n{completion.text}")
+        return {f"val_{name}": value for name, value in rollout.figures().items() if len(self.val)}
+
+    def _roll_out(self, model: Transformer, indices: np.ndarray, copies: int, occasion: object) -> Rollout:
+        cfg, world = self.cfg, self.world
+        generator = torch.Generator(world.device).manual_seed(stable_hash(cfg.seed, occasion, world.rank))
+        by_length = sorted(range(len(indices)), key=lambda place: len(self.rows[indices[place]].ids))
+        places: list[int] = []
+        completions: list[Completion] = []
+        with evaluating(model), world.autocast():
+            for share in micro_batches(by_length, world.rank, world.size, max(1, cfg.rollout_batch_size // copies)):
+                # A process without prompts still makes the calls, for the sake of a sharded model.
+                ids = [self.rows[indices[place]].ids for place in share] or [self.rows[0].ids]
+                completions += complete(model, self.tokenizer, ids, cfg, generator, copies)[: len(share) * copies]
+                places += [place for place in share for _ in range(copies)]
+        rewards = self._rewards([self.rows[indices[place]] for place in places], completions)
+        ordered = sorted(world.gather(list(zip(places, completions, rewards, strict=True))), key=lambda item: item[0])
+        prompts = [self.rows[indices[place]] for place, _, _ in ordered]
+        return Rollout(prompts, [item[1] for item in ordered], torch.tensor([item[2] for item in ordered]), cfg, world)
+
+    def _rewards(self, prompts: list[Prompt], completions: list[Completion]) -> list[float]:
+        """The user's function, on this process's completions. If it fails anywhere, all processes stop together."""
+        assert self.cfg.reward
+        names = dict.fromkeys(name for prompt in prompts for name in prompt.columns)
+        columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in names}
+        texts, rewards, problem = [completion.text for completion in completions], [], None
+        try:
+            returned = self.cfg.reward([prompt.given for prompt in prompts], texts, **columns) if prompts else []
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            problem = f"raised {type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
+        else:
+            try:
+                rewards = [float(reward) for reward in returned]
+            except (TypeError, ValueError):
+                problem = f"must return a list of numbers, not {excerpt(returned)}"
+        if not problem and len(rewards) != len(texts):
+            problem = f"returned {len(rewards)} rewards for {len(texts)} completions"
+        for reward, text in zip(rewards, texts, strict=False):
+            if not problem and not math.isfinite(reward):
+                problem = f"returned {reward} for the completion {excerpt(text)}"
+        if problems := self.world.gather([problem] if problem else []):
+            raise SharedError(f"reward {problems[0]}")
+        return rewards

@@ -1,0 +1,171 @@
+"""Direct preference optimization: make chosen replies likelier than rejected ones, relative to the starting model.
+
+python dpo.py config/dpo.py
+python dpo.py config/dpo.py --init_from=out/chat --data=pairs.json --out_dir=out/dpo
+"""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common import chat, files, hf, parallel, tensors
+from common.batching import of_step
+from common.build import Blueprint, build_model
+from common.console import UserError, progress, say
+from common.examples import Examples, Pairs
+from common.optim import clip_and_step, make_optimizer
+from common.packing import measure_all
+from common.parallel import World
+from common.plan import Plan
+from common.run import Run
+from common.run_settings import TuneSettings
+from common.sampling import Samples
+from common.schedule import lr_factor
+from common.settings import launch
+from dataset import Conversations, ConversationSettings
+from model import Transformer, nll
+
+
+@dataclass(kw_only=True)
+class Settings(TuneSettings, ConversationSettings):
+    out_dir: str = "out/dpo"
+    beta: float = 0.1  # how firmly the model is held to the reference
+    loss_type: Literal["dpo", "ipo"] = "dpo"  # IPO aims at a fixed margin, and so overfits less
+    label_smoothing: float = 0.0  # dpo: the share of pairs whose labels are taken to be flipped
+    nll_coef: float = 0.0  # weight of the plain SFT loss on the chosen replies
+    preview: int = 0  # print this many pairs, with the scored tokens in [[ ]], and exit
+
+    LR_SHARE: ClassVar[float] = 0.1
+    LIMITS: ClassVar[dict] = {"beta": (1e-6, math.inf), "label_smoothing": (0, 0.5)}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.label_smoothing and self.loss_type == "ipo":
+            raise UserError("label_smoothing belongs to loss_type=dpo, not ipo")
+
+
+def preference_loss(log_ratios: Tensor, lengths: Tensor, cfg: Settings) -> Tensor:
+    """Each pair's loss, from log(policy / reference) of its chosen and its rejected reply, (P, 2).
+
+    DPO (Rafailov et al. 2023):      -log sigmoid(beta * h), with h = chosen - rejected
+    smoothed (Mitchell 2023):        (1 - e) * that + e * the same for -h
+    IPO (Azar et al. 2023):          (h - 1 / (2 * beta))^2, with h from the means per token
+    """
+    chosen, rejected = (log_ratios / lengths if cfg.loss_type == "ipo" else log_ratios).unbind(dim=1)
+    h, e = chosen - rejected, cfg.label_smoothing
+    if cfg.loss_type == "ipo":
+        return (h - 1 / (2 * cfg.beta)) ** 2
+    return -(1 - e) * F.logsigmoid(cfg.beta * h) - e * F.logsigmoid(-cfg.beta * h)
+
+
+def train(cfg: Settings, world: World, plan: Plan, model: Transformer, data: Conversations, samples: Samples) -> None:
+    trained = parallel.wrap(model, cfg.compile, world)
+    optimizer = make_optimizer(model, cfg, fine_tuning=True)
+    scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
+
+    with Run("dpo", plan, model, optimizer, scaler) as run:
+        reference = {} if run.finished else reference_log_probs(cfg, run, data)
+        for step in run.steps():
+            optimizer.set_lr(lr_factor(step, run.total_steps, cfg))
+            pairs = of_step(data.train, step, cfg.batch_size, cfg.seed)
+            batches = [
+                batch._replace(weight=len(batch.examples)) for batch in data.batches(step, cfg.batch_size, world)
+            ]
+            # The preference loss is a mean over the step's pairs; the other two are means over its tokens.
+            chosen_tokens, all_tokens = world.sum([sum(sum(b.counts[::n]) for b in batches) for n in (2, 1)])
+
+            for batch, scale in parallel.accumulate(trained, batches, world):
+                with world.autocast():
+                    losses, balance = trained(batch.inputs, batch.targets, batch.positions)  # (B, T), ()
+                log_probs = -batch.sums(batch.scored(losses)).view(-1, 2)  # (P, 2): chosen, rejected
+                log_ratios = log_probs - reference["train"][pairs[batch.examples]].to(world.device)
+                lengths = torch.tensor(batch.counts, device=world.device).view(-1, 2)
+                loss = preference_loss(log_ratios, lengths, cfg).sum() * scale
+                loss = loss - cfg.nll_coef * log_probs[:, 0].sum() * world.size / chosen_tokens
+                aux_loss = balance * world.size / all_tokens
+                scaler.scale(loss + cfg.aux_loss_coef * aux_loss).backward()
+
+                margins = cfg.beta * (log_ratios[:, 0] - log_ratios[:, 1])
+                run.count(batch.tokens)
+                run.add(
+                    loss=loss, aux_loss=aux_loss, margin=margins.sum() * scale, accuracy=wins(margins).sum() * scale
+                )
+            run.record(lr=optimizer.lr, grad_norm=clip_and_step(optimizer, scaler, cfg.grad_clip))
+
+            if run.due(cfg.eval_every):
+                run.record(**validate(cfg, world, model, data, reference["val"]))
+                samples.show(model, cfg, world)
+
+
+def wins(margins: Tensor) -> Tensor:
+    return (margins > 1e-4).float()  # before any training, a margin is rounding noise
+
+
+def summed_log_probs(cfg: Settings, world: World, model: Transformer, pairs: Examples, indices: np.ndarray) -> Tensor:
+    """Of the chosen and the rejected reply of these pairs, (P, 2)."""
+    sums = []
+    for start in progress("scoring pairs", None, iterable=range(0, len(indices), cfg.batch_size)):
+        examples = [pairs[index] for index in indices[start : start + cfg.batch_size]]
+        sums += [-losses.sum().item() for losses in measure_all(model, examples, nll, cfg, world)]
+    return torch.tensor(sums).view(-1, 2)
+
+
+def reference_log_probs(cfg: Settings, run: Run, data: Conversations) -> dict[str, Tensor]:
+    """The starting model's, for the pairs that the run will use. So no second model stays in memory.
+
+    They are kept in the run folder. A longer run adds what it lacks, before its checkpoint is loaded.
+    """
+    world, path = run.world, run.folder.path / "reference.safetensors"
+    count = min(len(data), run.total_steps * cfg.batch_size or len(data))
+    used = {"train": (data.examples, of_step(data.train, 1, count, cfg.seed)), "val": (data.val_examples, data.val)}
+    tables = {}
+    for split, (pairs, indices) in used.items():
+        table = tensors.read(path, split).clone() if path.exists() else torch.full((len(pairs), 2), math.nan)
+        missing = indices[table[indices, 0].isnan().numpy()]
+        table[missing] = summed_log_probs(cfg, world, run.model, pairs, missing)
+        tables[split] = table
+    world.barrier()
+    if world.is_main:
+        with files.new_files(path.parent, marker=path.name) as draft:
+            tensors.save(draft, path.stem, tables.items())
+    return tables
+
+
+def validate(cfg: Settings, world: World, model: Transformer, data: Conversations, reference: Tensor) -> dict:
+    if not len(data.val):
+        return {}
+    log_ratios = summed_log_probs(cfg, world, model, data.val_examples, data.val) - reference[data.val]
+    lengths = torch.tensor([[np.count_nonzero(weights) for _, weights in data.val_examples[i]] for i in data.val])
+    margins = cfg.beta * (log_ratios[:, 0] - log_ratios[:, 1])
+    figures = {
+        "val_loss": preference_loss(log_ratios, lengths, cfg),
+        "val_margin": margins,
+        "val_accuracy": wins(margins),
+    }
+    return {name: values.mean().item() for name, values in figures.items()}
+
+
+def main(cfg: Settings) -> None:
+    with parallel.start(cfg) as world:
+        with world.one_first():
+            base = hf.find(str(cfg.init_from))
+        data = Conversations(cfg, chat.as_it_is(base.tokenizer), cfg.seed, kind=Pairs)
+        say(data.report())
+        if cfg.preview:
+            say(data.examples.preview(cfg.preview))
+            return
+        samples = Samples(cfg.sample_prompts, base.tokenizer, data.examples.chat)
+        blueprint = Blueprint.of(base, int(data.examples.lengths.max()))
+        plan = Plan(blueprint, cfg, world, data)
+        plan.settle()
+        if not cfg.dry_run:
+            train(cfg, world, plan, build_model(blueprint, cfg, world), data, samples)
+
+
+if __name__ == "__main__":
+    launch(main, Settings)

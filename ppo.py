@@ -1,0 +1,172 @@
+"""Proximal policy optimization: a critic judges each token, and the policy moves toward those that did better.
+
+    python pretrain.py config/arithmetic.py && python ppo.py config/ppo.py
+    python ppo.py config/ppo_gsm8k.py --data=gsm8k-train.jsonl
+
+The reward is a function in the config file. A step is one rollout of `batch_size` prompts, and its updates.
+The finished folder is the plain policy; the critic is in its folder `critic`.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from common import hf, lora, parallel
+from common.batching import shuffled
+from common.build import Blueprint, build_model, frozen_model
+from common.checkpoint import Learner
+from common.console import UserError, say
+from common.critic import Critic
+from common.optim import clip_and_step, make_optimizer
+from common.parallel import World
+from common.plan import Plan
+from common.rollouts import Prompts, RolloutSettings, clipped_loss
+from common.run import Run
+from common.sampling import Samples
+from common.schedule import lr_factor
+from common.settings import launch
+from model import Transformer
+
+
+@dataclass(kw_only=True)
+class Settings(RolloutSettings):
+    out_dir: str = "out/ppo"
+    batch_size: int = 64
+    kl_coef: float = 0.05  # each token's reward falls by this times log(policy / starting model)
+    gamma: float = 1.0  # discount per token
+    gae_lambda: float = 0.95  # 1: advantages from the whole return; 0: from the critic's next value alone
+    whiten: bool = True  # give the rollout's advantages mean 0 and variance 1
+    value_clip: float = 0.2  # how far a value may move within one rollout; 0: any distance
+    critic_lr_ratio: float = 3.0  # the critic's rate, as a multiple of lr
+    ppo_epochs: int = 2  # passes over each rollout
+    minibatches: int = 2  # optimizer steps in each pass
+
+    LIMITS: ClassVar[dict] = {"gamma": (0, 1), "gae_lambda": (0, 1)}
+    LIMITS.update(ppo_epochs=(1, math.inf), minibatches=(1, math.inf))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.minibatches > self.batch_size:
+            raise UserError(f"minibatches={self.minibatches} is more than batch_size={self.batch_size}")
+
+
+def gae(rewards: Tensor, values: Tensor, cfg: Settings) -> Tensor:
+    """Schulman et al. 2016, for one completion: A_t = delta_t + gamma * lambda * A_t+1.
+
+    Here delta_t = r_t + gamma * V_t+1 - V_t, and the value after the last token is 0.
+    """
+    deltas = rewards + cfg.gamma * torch.cat([values[1:], torch.zeros(1)]) - values
+    advantages = [0.0]
+    for delta in reversed(deltas.tolist()):
+        advantages.append(delta + cfg.gamma * cfg.gae_lambda * advantages[-1])
+    return torch.tensor(advantages[:0:-1])
+
+
+def advantages_and_returns(
+    scores: Tensor, kls: list[Tensor], values: list[Tensor], cfg: Settings
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Each token pays for its KL, and the last one earns the score (Ziegler et al. 2019). Nothing here is padded."""
+    advantages = []
+    for score, kl, value in zip(scores, kls, values, strict=True):
+        rewards = -cfg.kl_coef * kl
+        rewards[-1] += score
+        advantages.append(gae(rewards, value, cfg))
+    returns = [advantage + value for advantage, value in zip(advantages, values, strict=True)]
+    if cfg.whiten:
+        variance, mean = torch.var_mean(torch.cat(advantages), correction=0)
+        advantages = [(advantage - mean) * (variance + 1e-8).rsqrt() for advantage in advantages]
+    return advantages, returns
+
+
+def value_loss(values: Tensor, old: Tensor, returns: Tensor, cfg: Settings) -> Tensor:
+    """Half the larger squared error: of the value, or of the value held within value_clip of the old one."""
+    held = values.clamp(old - cfg.value_clip, old + cfg.value_clip) if cfg.value_clip else values
+    return 0.5 * torch.maximum((values - returns) ** 2, (held - returns) ** 2)
+
+
+def minibatches(step: int, cfg: Settings) -> Iterator[list[int]]:
+    for epoch in range(cfg.ppo_epochs):
+        order = [shuffled(place, cfg.batch_size, (cfg.seed, step, epoch)) for place in range(cfg.batch_size)]
+        yield from (order[first :: cfg.minibatches] for first in range(cfg.minibatches))
+
+
+def train(
+    cfg: Settings,
+    world: World,
+    plan: Plan,
+    model: Transformer,
+    reference: Transformer,
+    critic: Critic,
+    prompts: Prompts,
+) -> None:
+    trained, trained_critic = (parallel.wrap(one, cfg.compile, world) for one in (model, critic))
+    optimizer, critic_optimizer = (make_optimizer(one, cfg, fine_tuning=True) for one in (model, critic))
+    scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
+    samples = Samples(cfg.sample_prompts, prompts.tokenizer, prompts.chat)
+    updates = cfg.ppo_epochs * cfg.minibatches
+
+    with Run("ppo", plan, model, optimizer, scaler, Learner(critic, critic_optimizer)) as run:
+        run.baseline(lambda: prompts.validate(model))
+        for step in run.steps():
+            optimizer.set_lr(lr_factor(step, run.total_steps, cfg))
+            critic_optimizer.set_lr(lr_factor(step, run.total_steps, cfg) * cfg.critic_lr_ratio)
+            rollout = prompts.of_step(model, step)
+            old_log_probs, old_values = rollout.measure(model), rollout.measure(critic)  # for each completion, (length)
+            with lora.switched_off(model):
+                kls = [old - anchor for old, anchor in zip(old_log_probs, rollout.measure(reference), strict=True)]
+            advantages, returns = advantages_and_returns(rollout.rewards, kls, old_values, cfg)
+
+            for batches in map(rollout.batches, minibatches(step, cfg)):
+                for batch, scale in parallel.accumulate(trained_critic, batches, world):
+                    with world.autocast():
+                        out, balance = trained_critic(batch.inputs, batch.targets, batch.positions)
+                    losses = value_loss(batch.scored(out)[:, 0], batch.select(old_values), batch.select(returns), cfg)
+                    scaler.scale((losses.sum() + cfg.aux_loss_coef * balance) * scale).backward()
+                    run.add(value_loss=losses.sum() * scale / updates)
+                clip_and_step(critic_optimizer, scaler, cfg.grad_clip)
+
+                for batch, scale in parallel.accumulate(trained, batches, world):
+                    with world.autocast():
+                        out, balance = trained(
+                            batch.inputs, batch.targets, batch.positions, measure=cfg.log_prob_and_entropy
+                        )
+                    log_probs, entropy = batch.scored(out).unbind(dim=1)  # (N)
+                    losses, clipped = clipped_loss(
+                        log_probs - batch.select(old_log_probs), batch.select(advantages), cfg
+                    )
+                    scaler.scale((losses.sum() + cfg.aux_loss_coef * balance) * scale).backward()
+                    figures = {"loss": losses, "aux_loss": balance, "entropy": entropy, "clipped": clipped}
+                    run.add(**{name: value.sum() * scale / updates for name, value in figures.items()})
+                    run.count(batch.tokens)
+                run.record(lr=optimizer.lr, grad_norm=clip_and_step(optimizer, scaler, cfg.grad_clip))
+            run.record(kl=torch.cat(kls).mean().item(), **rollout.figures())
+
+            if run.due(cfg.eval_every):
+                run.record(**prompts.validate(model))
+                samples.show(model, cfg, world)
+
+
+def main(cfg: Settings) -> None:
+    with parallel.start(cfg) as world:
+        with world.one_first():
+            base = hf.find(str(cfg.init_from))
+        prompts = Prompts(cfg, base.tokenizer, world)
+        say(prompts.report())
+        blueprint = Blueprint.of(base, prompts.longest)
+        plan = Plan(blueprint, cfg, world, prompts)
+        plan.add_critic()
+        if not cfg.lora_rank:  # under LoRA the reference is the model with its adapter off
+            plan.add_frozen_model(base.config)
+        plan.settle()
+        if not cfg.dry_run:
+            model = build_model(blueprint, cfg, world)
+            reference = model if cfg.lora_rank else frozen_model(base, world)
+            train(cfg, world, plan, model, reference, Critic(base, cfg, world), prompts)
+
+
+if __name__ == "__main__":
+    launch(main, Settings)
