@@ -102,8 +102,8 @@ def make_layout(inputs: Tensor, positions: Tensor | None, cache: KVCache | None,
         positions = keys[start:] - cache.padding
     if positions is None:
         positions, mask = keys[start:], keys <= queries if start and T > 1 else None
-    elif B == 1 and not cache and inputs.is_cpu and not torch.compiler.is_compiling():
-        # A mask would spend most of attention's work on pairs from different sequences.
+    elif B == 1 and not cache and (inputs.is_cpu or T > 2048) and not torch.compiler.is_compiling():
+        # A mask spends most work and memory on pairs from different sequences. On a GPU a small one still pays.
         lengths = (positions[0] == 0).cumsum(0).unique_consecutive(return_counts=True)[1].tolist()
     else:  # a token at position p sees itself and the p tokens before it
         mask = (keys <= queries) & (keys >= queries - positions.clamp(min=0)[:, None, :, None])

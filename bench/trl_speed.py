@@ -39,11 +39,11 @@ def reward(prompts: list, completions: list, **columns: Any) -> list[float]:
 def train_ours(args: argparse.Namespace, scratch: Path, clock: list[float]) -> None:
     script, enter = importlib.import_module(args.stage), Run.__enter__
 
-    def start_clock(run: Run) -> Run:
+    def start_clock(self: Run) -> Run:
         clock.append(time.perf_counter())
-        return enter(run)
+        return enter(self)
 
-    Run.__enter__ = start_clock  # type: ignore[method-assign, assignment]
+    Run.__enter__ = start_clock  # type: ignore[method-assign]
     flags = {"init_from": MODELS[args.stage], "data": args.data, "out_dir": scratch, "lora_rank": args.lora_rank}
     flags |= {"batch_size": BATCH[args.stage], "epochs": 1, "val_fraction": 0, "device": "cpu", "dtype": "float32"}
     flags |= {"group_size": GROUP, "max_new_tokens": NEW_TOKENS} if args.stage == "grpo" else {}

@@ -94,7 +94,8 @@ class Chat:
                 for name, id in tokenizer.special.items()
             ]
         )
-        aliases = {self._backend.token_to_id(_NONCE + name): id for name, id in tokenizer.special.items()}
+        known = self._backend.get_vocab()
+        aliases = {known[_NONCE + name]: id for name, id in tokenizer.special.items()}
         self._real_ids = np.arange(max(tokenizer.size, max(aliases, default=0) + 1), dtype=np.uint32)
         self._real_ids[list(aliases)] = list(aliases.values())
         names = "|".join(map(re.escape, sorted(tokenizer.special, key=len, reverse=True))) or "(?!)"

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from contextlib import nullcontext
+import traceback
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -60,6 +61,15 @@ def _print(text: str, stream: TextIO) -> None:
     with tqdm.external_write_mode() if sys.stderr.isatty() else nullcontext():
         print(text, file=stream, flush=True)
     log.write(text)
+
+
+def log_error(out_dir: str | None, rank: int, error: Exception) -> None:
+    """Add a failure to the log of the run in `out_dir`, if there is one. A refusal is not the run's failure."""
+    path = Path(out_dir or "").expanduser() / "log.txt"
+    if out_dir and path.with_name("training-meta.json").exists() and not isinstance(error, UserError):
+        # With the disk full, the error itself must still come out.
+        with suppress(OSError), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(f"error in rank {rank}: {''.join(traceback.format_exception(error))}")
 
 
 def progress(label: str, total: float | None, **options: Any) -> tqdm:

@@ -1,12 +1,13 @@
 """Rows as people have them (OpenAI, ShareGPT, Alpaca, prompt and response) as one form of conversation."""
 
-import itertools
+import copy
 import json
 import math
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from common.console import UserError, excerpt
@@ -24,6 +25,7 @@ ROLES = {
 TURNS = ("messages", "conversations", "conversation")
 PROMPTS = ("instruction", "prompt", "question", "query", "input")
 RESPONSES = ("output", "response", "answer", "completion")
+_JSON_TURNS = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"', re.IGNORECASE)  # as a CSV cell holds them
 
 
 @dataclass(kw_only=True)
@@ -62,39 +64,48 @@ def parse(row: Row, cfg: FieldSettings, note: Callable[[str], None] = lambda wha
     return Conversation(messages, tools or None)
 
 
+def parse_prompt(row: Row, cfg: FieldSettings, note: Callable[[str], None] = lambda what: None) -> Conversation:
+    """The turns that a reply is to follow. Replies that the row has for them are left aside."""
+    fields = lowered(row.fields())
+    prompt = (cfg.prompt_field or "").lower() or next((name for name in PROMPTS if fields.get(name)), None)
+    if prompt and not cfg.messages_field:
+        cfg, fields = replace(cfg, response_field="no reply"), fields | {"no reply": []}
+    elif not any(fields.get(name) for name in ((cfg.messages_field or "").lower(), *TURNS)):
+        raise UserError(f"{row.where}: no prompt (--prompt_field names its field): {excerpt(row.value, 160)}")
+    conversation = parse(Row(row.where, fields), cfg, note)
+    while conversation.messages and conversation.messages[-1]["role"] == "assistant":
+        note("the reply at the end of a prompt is left out")
+        conversation.messages.pop()
+    if not any(message["content"].strip() for message in conversation.messages):
+        raise UserError(f"{row.where}: the prompt is empty: {excerpt(row.value, 160)}")
+    return conversation
+
+
 def parse_pair(row: Row, cfg: FieldSettings, note: Callable[[str], None]) -> list[Conversation]:
     """The chosen and the rejected conversation. Only the turns in which they differ are scored."""
-    fields = lowered(row.fields())
     sides = [row.get("chosen"), row.get("rejected")]
-    del fields["chosen"], fields["rejected"]
-    if turns := next((name for name in ((cfg.messages_field or "").lower(), *TURNS) if fields.get(name)), None):
-        fields["prompt"] = fields.pop(turns)
-    if not cfg.prompt_field and not fields.keys() & PROMPTS and all(isinstance(side, str) for side in sides):
-        shared = re.sub(r"\s*\S*\Z", "", os.path.commonprefix(sides))  # both texts begin with the prompt
-        fields["prompt"], sides = shared, [side[len(shared) :] for side in sides]
+    fields = {name: value for name, value in lowered(row.fields()).items() if name not in ("chosen", "rejected")}
+    has_prompt = cfg.prompt_field or cfg.messages_field or any(map(fields.get, (*PROMPTS, *TURNS)))
+    if not has_prompt and all(isinstance(side, str) and not _JSON_TURNS.match(side) for side in sides):
+        start = os.path.commonprefix(sides)  # both texts begin with the prompt, up to a word's end if there is one
+        has_prompt = fields["prompt"] = start[: max(start.rfind(" "), start.rfind("\n"), 0)] or start
+        sides = [side[len(has_prompt) :] for side in sides]
+    context, tools = parse_prompt(Row(row.where, fields), cfg, note) if has_prompt else ([], None)
 
     pair = []
     for side in sides:
-        side = [side] if isinstance(side, dict) else side
-        has_prompt = isinstance(side, list) and len(side) > 1 and not _are_parts(side)
-        if has_prompt and (not fields.keys() & PROMPTS or _speaker(side[0]) != "assistant"):  # a whole conversation
-            rest = {name: value for name, value in fields.items() if name not in PROMPTS}
-            pair.append(parse(Row(row.where, rest | {"messages": side}), FieldSettings(), note))
-        else:
-            as_reply = FieldSettings(
-                prompt_field=cfg.prompt_field, system_field=cfg.system_field, response_field="reply"
-            )
-            pair.append(parse(Row(row.where, fields | {"reply": side}), as_reply, note))
-    for first, second in itertools.takewhile(
-        lambda both: both[0] == both[1], zip(*(one.messages for one in pair), strict=False)
-    ):
+        rest = {} if has_prompt else fields  # its system prompt and tools
+        turns, own_tools = parse(Row(row.where, rest | {"prompt": [], "response": side}), FieldSettings(), note)
+        repeats_prompt = any(turn["role"] != "assistant" and turn in context[-1:] for turn in turns)
+        opening = [turn for turn in context if turn["role"] == "system" and turn not in turns]
+        pair.append(Conversation(copy.deepcopy(opening if repeats_prompt else context) + turns, tools or own_tools))
+    if all(turn["role"] == "assistant" for turn in pair[0].messages):
+        raise UserError(f"{row.where}: no prompt (--prompt_field names its field): {excerpt(row.value, 160)}")
+    for first, second in zip(pair[0].messages, pair[1].messages, strict=False):
+        if first != second:
+            break
         first["weight"] = second["weight"] = 0.0
     return pair
-
-
-def _speaker(turn: Any) -> str | None:
-    fields = lowered(turn) if isinstance(turn, dict) else {}
-    return ROLES.get(str(fields.get("role") or fields.get("from")).strip().lower())
 
 
 def lowered(fields: dict) -> dict[str, Any]:
@@ -133,7 +144,13 @@ def _turns(fields: dict[str, Any], cfg: FieldSettings) -> list[Message]:
 
 
 def _as_turns(value: Any, role: str) -> list[Message]:
-    """A prompt or a response may itself be a list of turns."""
+    """A prompt or a response may itself be a turn, or a list of turns."""
+    if isinstance(value, str) and _JSON_TURNS.match(value):
+        with suppress(json.JSONDecodeError):
+            turns = json.loads(value)  # a reply that merely is JSON has no roles, and stays text
+            value = turns if all(isinstance(t, dict) and lowered(t).keys() & {"role", "from"} for t in turns) else value
+    if isinstance(value, dict) and lowered(value).keys() & {"role", "from"}:
+        value = [value]
     if isinstance(value, list) and all(isinstance(turn, dict) and "type" not in turn for turn in value):
         return [_message(turn) for turn in value]
     return [{"role": role, "content": _text(value, f"{role}'s text")}]

@@ -52,18 +52,19 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return getattr(torch, name)
 
 
-def tune_cpu(threads: int | None, local_size: int) -> None:
+def tune_cpu(threads: int | None, local_size: int, frugal: bool) -> None:
     if threads is None and "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1":
         # That 1 is torchrun's default, which would leave most cores of a laptop idle.
         allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        threads = max(1, min(allowed, torch.cpu.get_capabilities()["num_physical_cores"]) // local_size)
+        threads = max(1, min(allowed, torch.cpu.get_capabilities().get("num_physical_cores") or allowed) // local_size)
     if threads:
         torch.set_num_threads(threads)
     if platform.libc_ver()[0] == "glibc":
         # malloc would hand each step's tensors back to the system, and fault them in again in the next.
+        # Keeping them is faster, but fragments the heap, which a run that shards to save memory cannot afford.
         trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**28)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**24 if frugal else 2**28)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**18 if frugal else 2**25)
 
 
 def compiler_problem(device: torch.device) -> str | None:

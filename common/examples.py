@@ -193,3 +193,9 @@ class Pairs(Examples):
         if chosen == rejected:
             self._note("dropped, chosen and rejected are the same", row.where)
         return [] if chosen == rejected else [chosen, rejected]
+
+    def _fit_row(self, row: Row, examples: list[Encoded]) -> list[tuple[Encoded, int]]:
+        if examples and np.array_equal(*(example.ids[: self.cfg.seq_len] for example in examples)):
+            self._note(f"dropped, chosen and rejected are the same within seq_len={self.cfg.seq_len}", row.where)
+            return []
+        return super()._fit_row(row, examples)

@@ -209,7 +209,9 @@ def clip_and_step(optimizer: Optimizer, scaler: torch.amp.GradScaler, grad_clip:
         optimizer.step()
     scaler.update()
     for param in params:
-        param.grad = None
+        # Under DDP a gradient is a view of a bucket. Dropping it would make the next step allocate a second copy.
+        in_bucket = param.grad is not None and not sharding.is_sharded(param) and param.grad._is_view()
+        param.grad = param.grad.zero_() if in_bucket else None
     return norm
 
 

@@ -82,7 +82,7 @@ def measure_all(
     model: nn.Module, examples: Sequence[Sequence[Tokens]], measure: Measure, cfg: PackSettings, world: World
 ) -> list[Tensor]:
     """For each sequence, the measure of each of its targets. Processes share the work, and all get the result."""
-    mine = []
+    mine: list[tuple[int, np.ndarray]] = []
     with evaluating(model), world.autocast():
         for batch in lay_out(examples, cfg, world):
             values = batch.scored(model(batch.inputs, batch.targets, batch.positions, measure=measure)[0])

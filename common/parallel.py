@@ -14,12 +14,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from common import devices, sharding
+from common import console, devices, sharding
 from common.batching import Batch
 from common.console import UserError, notice
 from common.settings import BaseSettings
 from common.sharding import Sharding
 
+SAVE_TIME = timedelta(hours=2)  # the others wait in a collective while the main process writes a checkpoint
 OUT_OF_MEMORY = (
     "These need less, and train the same: a lower --micro_batch_size, --activation_checkpointing, "
     "--zero_stage=3 on several GPUs, and with it --offload. So do --lora_rank=16 and a lower --seq_len. "
@@ -94,7 +95,7 @@ class World:
     def gather(self, mine: list) -> list:
         """All processes' lists, joined in the order of their ranks."""
         shares = [mine] * self.size
-        if self.size > 1:
+        if self.size > 1 and self.control is not None:
             dist.all_gather_object(shares, mine, group=self.control)
         return [item for share in shares for item in share]
 
@@ -141,6 +142,7 @@ def start(cfg: DeviceSettings) -> Iterator[World]:
         _leave(world)
         raise
     except Exception as error:
+        console.log_error(getattr(cfg, "out_dir", None), world.rank, error)
         if devices.out_of_memory(error):
             advice = OUT_OF_MEMORY if scale is cfg else "Lower the batch size or seq_len, or use half precision"
             raise UserError(f"rank {world.rank} ran out of memory on {world.device}. {advice}") from error
@@ -178,7 +180,7 @@ def _join(cfg: DeviceSettings, scale: ScaleSettings) -> World:
     if device.type == "cuda":
         device = torch.device("cuda", local_rank if device.index is None else device.index)
         torch.cuda.set_device(device)
-    devices.tune_cpu(cfg.threads, local_size)
+    devices.tune_cpu(cfg.threads, local_size, frugal=scale.zero_stage > 0)
     world = World(device, devices.choose_dtype(cfg.dtype, device), rank, size, local_rank)
     backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
     if scale.zero_stage and device.type != "cpu" and backend != "nccl":
@@ -189,7 +191,7 @@ def _join(cfg: DeviceSettings, scale: ScaleSettings) -> World:
         store = next(dist.rendezvous("env://", rank, size))[0] if size > 1 else dist.HashStore()
         # torchrun keeps its store when it restarts the processes, and with it the dead ones' addresses.
         store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=SAVE_TIME)
         world.control = dist.new_group(backend="gloo", timeout=timedelta(days=30))
     return world
 
@@ -227,7 +229,7 @@ def _compile_blocks(model: Any) -> nn.Module:
 
     def when_training(block: nn.Module) -> Callable:
         eager, compiled = block.forward, torch.compile(block.forward)
-        return lambda *inputs: (compiled if block.training else eager)(*inputs)
+        return lambda x, layout: (compiled if block.training and layout.lengths is None else eager)(x, layout)
 
     for block in model.model.layers:
         block.forward = when_training(block)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from common import build, hf
-from common.console import say
+from common.console import UserError, say
 from common.optim import make_optimizer
 from common.packing import PackSettings
 from common.parallel import World
@@ -47,7 +47,9 @@ class Plan:
     def memory(self, tokens: int) -> Memory:
         """Peak bytes of each process, for a micro-batch of this many tokens."""
         cfg, config, size, width = self.cfg, self.config, self.world.size, self.world.dtype.itemsize
-        kept = sum(parameter.nbytes for parameter in self.model.parameters()) + 4 * self.trained + self.state_bytes
+        kept: float = (
+            sum(parameter.nbytes for parameter in self.model.parameters()) + 4 * self.trained + self.state_bytes
+        )
         block = sum(parameter.numel() for parameter in self.model.model.layers[0].parameters())
         outer, head = self.parameters - config.n_layer * block, config.vocab_size * config.dim
         learning = self.trained / self.parameters
@@ -62,6 +64,14 @@ class Plan:
         kept += self.extra_bytes / (size if cfg.zero_stage else 1)
         logits = min(tokens * config.vocab_size, math.inf if cfg.compile is True else MAX_LOGITS) * 12
         device = RUNTIME[self.world.device.type] + working + tokens * self._token_bytes() + logits
+        if isinstance(cfg, PackSettings) and (
+            cfg.compile is True or not cfg.packing or self.world.device.type != "cpu"
+        ):
+            packed = tokens**2 if cfg.compile is True else min(tokens, 2048) ** 2  # see make_layout
+            mask = packed if cfg.packing else tokens * self.data.longest
+            device += mask * width * (2 if cfg.activation_checkpointing else config.n_layer)
+        if cfg.offload and self.world.device.type == "cuda":
+            kept += 0.5 * 8 * self.parameters / size  # pinned weights and gradients are rounded up to powers of two
         host = 0.0 if self.world.device.type == "cpu" else 2 * GB
         return Memory(device, host + kept) if cfg.offload else Memory(device + kept, host)
 
@@ -83,7 +93,7 @@ class Plan:
         tokens, available = ENOUGH_TOKENS[self.world.device.type], total_memory(self.world)
         while tokens > self.data.longest and self.memory(tokens).device > USABLE * available:
             tokens = int(tokens * 0.9)
-        return max(tokens, self.data.longest)
+        return min(self.world.gather([max(tokens, self.data.longest)]))  # all must cut a step alike
 
     def disk_bytes(self) -> int:
         """The most that the run folder holds: a new checkpoint or best model is whole before an old one goes."""
@@ -107,6 +117,8 @@ class Plan:
     def settle(self, copies: int = 1) -> None:
         """Fill in the micro-batch that fits, and print the summary. Each example is laid out `copies` times."""
         cfg, config, limit = self.cfg, self.config, math.inf
+        if len(set(self.world.gather([self.data.fingerprint]))) > 1:
+            raise UserError("the processes read different data. Give all the same files, or seed the data function")
         if isinstance(cfg, PackSettings):
             limit = cfg.micro_batch_tokens = cfg.micro_batch_tokens or self.fitting_tokens()
         else:

@@ -110,6 +110,7 @@ class Prompts:
         if cfg.val_data:
             self.rows += self._read(cfg.val_data)
             self.val = np.arange(len(self.train), len(self.rows))
+        self.columns = list(dict.fromkeys(name for row in self.rows for name in row.columns))
         sizes = [len(row.ids) + cfg.max_new_tokens for row in self.rows]
         self.longest, self.mean_tokens = max(sizes), sum(sizes) / len(sizes)
         self.fingerprint = files.digest([tokenizer.fingerprint, [repr((row.given, row.columns)) for row in self.rows]])
@@ -133,16 +134,16 @@ class Prompts:
         return kept
 
     def _parse(self, row: Row) -> Prompt:
-        columns = dict(row.fields())
-        wanted = [self.cfg.prompt_field] if self.cfg.prompt_field else ["prompt", *conversations.PROMPTS]
-        name = next((key for name in wanted for key in columns if key.strip().lower() == name.lower()), None)
-        if name is None or not columns[name]:
-            raise UserError(f"{row.where}: no prompt (--prompt_field names its field): {excerpt(row.value, 160)}")
-        given, named = columns.pop(name), conversations.lowered(columns)
-        turns = given if isinstance(given, list) else [{"role": "user", "content": given}]
-        context = {"messages": turns, "system": named.get("system"), "tools": named.get("tools")}
-        conversation = conversations.parse(Row(row.where, context), conversations.FieldSettings())
-        return Prompt(given, self.chat.prompt(conversation), columns)
+        cfg = conversations.FieldSettings(prompt_field=self.cfg.prompt_field)
+        conversation, columns = conversations.parse_prompt(row, cfg), dict(row.fields())
+        wanted = [cfg.prompt_field] if cfg.prompt_field else [*conversations.PROMPTS, *conversations.TURNS]
+        name = next(
+            key
+            for name in wanted
+            for key in columns
+            if key.strip().lower() == name.lower() and columns[key] not in (None, "", [])
+        )
+        return Prompt(columns.pop(name), self.chat.prompt(conversation), columns)
 
     def of_step(self, model: Transformer, step: int, copies: int = 1) -> Rollout:
         return self._roll_out(model, of_step(self.train, step, self.cfg.batch_size, self.cfg.seed), copies, step)
@@ -174,8 +175,7 @@ class Prompts:
     def _rewards(self, prompts: list[Prompt], completions: list[Completion]) -> list[float]:
         """The user's function, on this process's completions. If it fails anywhere, all processes stop together."""
         assert self.cfg.reward
-        names = dict.fromkeys(name for prompt in prompts for name in prompt.columns)
-        columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in names}
+        columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in self.columns}
         texts, rewards, problem = [completion.text for completion in completions], [], None
         try:
             returned = self.cfg.reward([prompt.given for prompt in prompts], texts, **columns) if prompts else []

@@ -4,7 +4,6 @@ import math
 import os
 import signal
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
@@ -63,9 +62,8 @@ class Run:
         with self._cleanup:
             if isinstance(error, SharedError) and self.step:
                 self._save_after_error()
-            if isinstance(error, Exception):
-                text = f"{error}\n" if isinstance(error, UserError) else "".join(traceback.format_exception(error))
-                self.folder.log_error(f"error in rank {self.world.rank}: {text}")
+            if isinstance(error, UserError) and self.world.is_main:
+                console.log.write(f"error: {error}")
 
     def _save_after_error(self) -> None:
         if "grad_norm" in self._figures:  # it came from the validation: the step itself is done
@@ -158,6 +156,8 @@ class Run:
             say(f"resuming from {self._resume}")
         if self.cfg.max_minutes:
             self.total_steps = self.step + (0 if ended else self._steps_left())
+        if "TORCHELASTIC_RUN_ID" in os.environ and self.plan.checkpoint_bytes > 5e9:
+            notice("to save a model this large on a signal, torchrun must wait: give it --shutdown-timeout=1800")
         if self.world.is_main:
             self.folder.rewind(self.step)
             self._metrics = metrics.Metrics(self.folder.metrics, self.cfg.tensorboard, self.step + 1)

@@ -5,7 +5,7 @@ import platform
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -114,7 +114,8 @@ class RunFolder:
         names = [name for name in now if name not in free and before.get(name, now[name]) != now[name]]
         if names:
             changes = "; ".join(f"{name}={before[name]!r}, not {now[name]!r}" for name in names)
-            raise UserError(f"{self.path} holds a run with {changes}. {OVERWRITE}")
+            same = " ".join(f"--{name}={before[name]}" for name in names)
+            raise UserError(f"{self.path} holds a run with {changes}. {same} goes on with it; {OVERWRITE}")
         if old["base_fingerprint"] != new["base_fingerprint"]:
             was, is_now = (f"{m['settings']['init_from']} (fingerprint {m['base_fingerprint']})" for m in (old, new))
             raise UserError(f"{self.path} holds a run with init_from={was}, not {is_now}. {OVERWRITE}")
@@ -146,11 +147,6 @@ class RunFolder:
 
     def new_model(self) -> AbstractContextManager[Path]:
         return files.new_files(self.final, "config.json", replaces=_model_files(self.final))
-
-    def log_error(self, text: str) -> None:
-        # With the disk full, or on a node without the folder, the error itself must still come out.
-        with suppress(OSError), (self.path / "log.txt").open("a", encoding="utf-8", errors="replace") as log:
-            log.write(text)
 
     def mark_finished(self) -> None:
         files.write_json(self.meta, files.read_json(self.meta) | {"finished": True})

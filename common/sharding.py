@@ -105,7 +105,10 @@ def assign(target: Tensor, tensor: Tensor) -> None:
 
 def norm(tensors: list[Any]) -> Tensor:
     """The 2-norm of all their entries together. Every process must call it."""
-    total = torch.stack(torch._foreach_norm([local(tensor) for tensor in tensors])).square().sum()
+    parts = [local(tensor) for tensor in tensors]
+    if parts[0].is_cpu:  # a CPU adds a tensor up in fp32 and in order, and so loses 0.5% of 60 million entries
+        parts = [piece for part in parts for piece in part.flatten().split(2**20)]
+    total = torch.stack(torch._foreach_norm(parts)).square().sum()
     if is_sharded(tensors[0]):
         total = total.to(tensors[0].device_mesh.device_type)
         dist.all_reduce(total)

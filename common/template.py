@@ -92,7 +92,8 @@ class Template:
                     item = nodes.Name(loop.target.name, "load")
                     marks = [nodes.Filter(item, "flatlm_mark", [nodes.Const(x)], [], None, None) for x in (True, False)]
                     loop.body = [nodes.Output(marks[:1]), *loop.body, nodes.Output(marks[1:])]
-            self._compiled = sandbox.from_string(tree.set_lineno(1).set_environment(sandbox))
+            tree.set_lineno(1).set_environment(sandbox)
+            self._compiled = sandbox.from_string(tree)
         except jinja2.TemplateError as error:
             raise UserError(f"the chat template is not valid Jinja: {error}") from error
 

@@ -48,7 +48,7 @@ class Tokenizer:
         backend.encode_special_tokens = True
         backend.no_truncation()
         backend.no_padding()
-        self.vocab = backend.get_vocab()
+        self.vocab: dict[str, int] = backend.get_vocab()
         self.size = max(self.vocab.values()) + 1
         self.dtype = np.dtype("<u2" if self.size <= 2**16 else "<u4")
         self.special = {token.content: id for id, token in backend.get_added_tokens_decoder().items() if token.special}
@@ -58,7 +58,7 @@ class Tokenizer:
         self.eos_id = self.vocab[end]
         self.stop_ids = {self.eos_id}  # a model's generation_config.json may add more
         start = self.vocab.get(self.named_token("bos_token") or "")
-        self.prefix = [start] if backend.encode("a").ids[:1] == [start] else []  # what opens a text, as in Llama
+        self.prefix: list[int] = [id for id in backend.encode("a").ids[:1] if id == start]  # opens a text, as in Llama
 
     @classmethod
     def load(cls, name: str) -> "Tokenizer":

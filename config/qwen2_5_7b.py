@@ -1,5 +1,6 @@
 # Full fine-tuning of Qwen2.5-7B on four V100s of 32 GB, set up by ZY_* environment variables:
 #   torchrun --nproc_per_node 4 sft.py config/qwen2_5_7b.py
+# To save on SIGTERM it needs more than torchrun's 30 seconds: add --shutdown-timeout=1800 before sft.py.
 import os
 from pathlib import Path
 

@@ -41,6 +41,10 @@ def marked(rows, talk):
         {"instruction": "q", "input": "", "output": "c", "Chosen": "a", "REJECTED": "b"},
         {"prompt": [ASK], "chosen": [GOOD], "rejected": [BAD]},
         {"chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
+        {"chosen": json.dumps([ASK, GOOD]), "rejected": json.dumps([ASK, BAD])},
+        {"prompt": "q", "messages": [ASK, GOOD], "chosen": "a", "rejected": "b"},
+        {"messages": [ASK, GOOD], "chosen": "a", "rejected": "b"},
+        {"chosen": "qa", "rejected": "qb"},
         {"prompt": "q", "chosen": [ASK, GOOD], "rejected": [ASK, BAD], "messages": [ASK, GOOD]},
         {"conversations": [{"from": "human", "value": "q"}], "chosen": {"from": "gpt", "value": "a"}, "rejected": BAD},
     ],
@@ -55,6 +59,15 @@ def test_earlier_replies_are_not_scored(bpe):
     assert [text.count("[[") for text in marked([row], chat.for_training(bpe))] == [1, 1]
 
 
+def test_a_prompt_is_kept_where_the_sides_go_on_with_a_users_turn(bpe):
+    row = {
+        "prompt": [ASK | {"content": "FIRST"}, GOOD, ASK | {"content": "2"}],
+        "chosen": [GOOD, ASK, GOOD],
+        "rejected": [GOOD, ASK, BAD],
+    }
+    assert all("FIRST" in text and text.count("[[") == 1 for text in marked([row], chat.for_training(bpe)))
+
+
 def test_a_base_model_gets_no_template_and_whole_texts_share_their_start(bpe):
     texts = marked([{"chosen": "the cat sees us", "rejected": "the cat sea"}], chat.as_it_is(bpe))
     assert texts == ["the cat[[ sees us<|endoftext|>]]", "the cat[[ sea<|endoftext|>]]"]
@@ -62,8 +75,9 @@ def test_a_base_model_gets_no_template_and_whole_texts_share_their_start(bpe):
 
 def test_pairs_that_cannot_be_used_are_dropped_whole_and_counted(bpe):
     rows = [{"prompt": "q", "chosen": "a", "rejected": other} for other in ("a", "", "b")]
+    rows.append({"prompt": "q", "chosen": "x" * 3000 + "a", "rejected": "x" * 3000 + "b"})
     pairs = Pairs(rows_of(lambda: rows), "data", chat.for_training(bpe), ExampleSettings())
-    assert len(pairs) == 1 and "3 rows read, 0 truncated, 2 dropped" in pairs.report()
+    assert len(pairs) == 1 and "4 rows read, 0 truncated, 3 dropped" in pairs.report()
     with pytest.raises(UserError, match="row 1: no field 'rejected'"):
         marked([{"prompt": "q", "chosen": "a"}], chat.for_training(bpe))
 

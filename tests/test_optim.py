@@ -7,7 +7,7 @@ from helpers import random_model
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common import optim
+from common import optim, sharding
 from common.optim import OptimizerSettings, clip_and_step, make_optimizer
 from common.schedule import ScheduleSettings, lr_factor
 
@@ -87,6 +87,10 @@ def test_gradients_are_unscaled_before_they_are_clipped(monkeypatch):
     norm = clip_and_step(make_optimizer(model, OptimizerSettings(optimizer="lion")), scaler, grad_clip=0.5)
     assert norm == pytest.approx(3 * math.sqrt(sum(p.numel() for p in model.parameters())), rel=1e-4)
     assert torch.cat(seen).norm().item() == pytest.approx(0.5, rel=1e-3)
+
+
+def test_the_norm_of_a_large_gradient_is_accurate():
+    assert sharding.norm([torch.full((30_000_000,), 0.1)]).item() == pytest.approx(0.1 * math.sqrt(3e7), rel=1e-3)
 
 
 def test_a_gradient_that_is_not_finite_moves_no_weight():

@@ -238,6 +238,24 @@ def test_every_stage_runs_and_resumes_on_two_processes_sharded_or_not(
             )
 
 
+def test_prompts_are_read_as_in_sft_and_every_call_gets_every_column(chat_run, task):
+    rows = [
+        {"instruction": "DO", "input": "THIS", "system_prompt": "KINDLY", "w": 1},
+        {"prompt": "", "question": "WHY"},
+    ]
+    rows.append({"prompt": json.dumps([{"role": "user", "content": "HOW"}, {"role": "assistant", "content": "SO"}])})
+    cfg = grpo.Settings(
+        **NEEDED | {"data": lambda: rows, "reward": lambda p, c, w, **rest: [0] * len(c)},
+        batch_size=1,
+        max_new_tokens=1,
+    )
+    model, tokenizer = hf.load(str(chat_run), CPU.device)
+    prompts = rollouts.Prompts(cfg, tokenizer, CPU)
+    texts = [tokenizer.decode(row.ids) for row in prompts.rows]
+    assert "KINDLY" in texts[0] and "DO\n\nTHIS" in texts[0] and texts[1].replace("WHY", "HOW") == texts[2]
+    assert [prompts.of_step(model, step).rewards.item() for step in (1, 2, 3)] == [0, 0, 0]
+
+
 def test_the_arithmetic_recipes_run_on_a_base_model_without_a_template(tmp_path, capsys):
     call("pretrain", "config/arithmetic.py", out_dir=tmp_path / "base", max_steps=20)
     for name in ("grpo", "ppo"):

@@ -23,6 +23,7 @@ from helpers import (
     random_model,
     shared,
     weights_bytes,
+    write_rows,
 )
 from safetensors.torch import load_file
 
@@ -172,6 +173,27 @@ def test_torchrun_restarts_a_killed_job_which_carries_on(tmp_path, text_file):
 def test_what_cannot_work_is_refused_before_training(tmp_path, text_file, changes, message):
     with pytest.raises(UserError, match=message):
         call("pretrain", data=text_file, out_dir=tmp_path / "run", **changes)
+
+
+def test_processes_agree_on_the_micro_batch_and_refuse_different_data(tmp_path, base_run):
+    config = tmp_path / "uneven.py"
+    config.write_text(
+        "import os\n"
+        "from common import plan\n"
+        "plan.total_memory = lambda world: 1e12 * world.rank\n"
+        "def data():\n"
+        "    return [{'prompt': 'q', 'response': 'a' + os.environ['RANK'] * ('ODD' in os.environ)}] * 12\n"
+    )
+    run = TINY_SFT | {"init_from": base_run, "max_steps": 2, "configs": [config]}
+    in_turn(tmp_path, {"two": ("sft", run | {"zero_stage": 3})})
+    del run["configs"]
+    same = write_rows(tmp_path / "same.jsonl", [{"prompt": "q", "response": "a"}] * 12)
+    call("sft", **run, data=same, out_dir=tmp_path / "one")
+    assert_same_curve(tmp_path / "two", tmp_path / "one")
+    line = command("sft", config, processes=2, **run, out_dir=tmp_path / "odd")
+    assert (
+        "different data" in subprocess.run(line, env=os.environ | {"ODD": "1"}, capture_output=True, text=True).stderr
+    )
 
 
 def device_gb(output):
