@@ -17,7 +17,8 @@ from model import MAX_LOGITS, ModelConfig
 
 GB = 1e9
 STATE_BYTES = {"adamw": 8, "muon": 4, "lion": 4, "adafactor": 0}  # of optimizer state for each weight
-RUNTIME = {"cpu": 0.4 * GB, "mps": 0.5 * GB, "cuda": 1.0 * GB}  # Python, PyTorch, and the driver's context
+RUNTIME = {"cpu": 0.45 * GB, "mps": 0.5 * GB, "cuda": 1.0 * GB}  # Python, PyTorch, and the driver's context
+HEAP_SLACK = 1.6  # on activations, measured: an unsharded run on a CPU trades a fragmented heap for speed
 USABLE = 0.8  # of the memory, for a micro-batch that is chosen here: the rest covers error and fragmentation
 ENOUGH_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32768}  # a larger micro-batch is no faster
 
@@ -63,7 +64,8 @@ class Plan:
             kept /= size
         kept += self.extra_bytes / (size if cfg.zero_stage else 1)
         logits = min(tokens * config.vocab_size, math.inf if cfg.compile is True else MAX_LOGITS) * 12
-        device = RUNTIME[self.world.device.type] + working + tokens * self._token_bytes() + logits
+        slack = HEAP_SLACK if self.world.device.type == "cpu" and not cfg.zero_stage else 1
+        device = RUNTIME[self.world.device.type] + working + slack * tokens * self._token_bytes() + logits
         if isinstance(cfg, PackSettings) and (
             cfg.compile is True or not cfg.packing or self.world.device.type != "cpu"
         ):
