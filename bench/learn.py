@@ -1,5 +1,6 @@
-"""Does each stage after SFT learn? Every figure is from held-out data.
+"""Do the experts, and each stage after SFT, learn? Every figure is from held-out data.
 
+python bench/learn.py moe model.py
 python bench/learn.py distill out/small
 python bench/learn.py dpo alpaca-politeness.json
 python bench/learn.py rewards
@@ -26,6 +27,19 @@ def train(script: str, config: str, folder: Path, *flags: str) -> tuple[float, d
     """The seconds of the whole process, and the last line of its metrics."""
     seconds, _ = timed(script, f"config/{config}.py", f"--out_dir={folder}", *flags)
     return seconds, json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
+
+
+def moe(text: Path, scratch: Path) -> None:
+    seconds, row = train("pretrain.py", "moe", scratch)
+    print(
+        f"val_loss {row['val_loss']:.3f}, val_bpb {row['val_bpb']:.3f}, aux_loss {row['aux_loss']:.3f}, {seconds:.0f} s"
+    )
+    model, tokenizer = hf.load(str(scratch), torch.device("cpu"))
+    ids = torch.tensor(tokenizer.encode(text.read_text(encoding="utf-8")))
+    with torch.no_grad():
+        _, routings = model.model(ids.unfold(0, model.config.seq_len, model.config.seq_len)[:64], None, None)
+    for layer, (chosen, _) in enumerate(routings):
+        print(f"layer {layer}, each expert's share of visits:", *(f"{share:.1%}" for share in chosen.mean(dim=(0, 1))))
 
 
 def distill(teacher: Path, scratch: Path) -> None:
@@ -73,15 +87,17 @@ def rewards(scratch: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stage", choices=["distill", "dpo", "rewards"])
-    parser.add_argument("input", type=Path, nargs="?", default=Path("out/small"), help="the teacher, or the pairs")
+    parser.add_argument("stage", choices=["moe", "distill", "dpo", "rewards"])
+    parser.add_argument(
+        "input", type=Path, nargs="?", default=Path("out/small"), help="a text, the teacher, or the pairs"
+    )
     args = parser.parse_args()
     print(machine())
     with tempfile.TemporaryDirectory() as scratch:
         if args.stage == "rewards":
             rewards(Path(scratch))
         else:
-            (distill if args.stage == "distill" else dpo)(args.input.resolve(), Path(scratch))
+            {"moe": moe, "distill": distill, "dpo": dpo}[args.stage](args.input.resolve(), Path(scratch))
 
 
 if __name__ == "__main__":

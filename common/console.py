@@ -75,8 +75,8 @@ def log_error(out_dir: str | None, rank: int, error: Exception) -> None:
 def progress(label: str, total: float | None, **options: Any) -> tqdm:
     """A bar with the time left. Where stderr is a file, it is a line every half minute."""
     if not sys.stderr.isatty():
-        options.update(mininterval=30, maxinterval=30, delay=30, bar_format="{l_bar} {remaining} left\n")
-    return tqdm(desc=label, total=total, disable=rank() != 0, leave=False, dynamic_ncols=True, **options)
+        options.update(leave=True, mininterval=30, maxinterval=30, delay=30, bar_format="{l_bar} {remaining} left\n")
+    return tqdm(desc=label, total=total, disable=rank() != 0, **{"leave": False, "dynamic_ncols": True} | options)
 
 
 def excerpt(value: object, limit: int = 80) -> str:
