@@ -217,11 +217,11 @@ def wrap(model: nn.Module, compile: bool | str, world: World) -> nn.Module:
             model = _compile_blocks(model) if world.sharding else torch.compile(model)  # type: ignore[assignment]
     if world.size == 1 or world.sharding:
         return model
-    # DDP regroups its buckets after the first step, which from three processes on changes the rounding,
-    # and so a resumed run's bits. Searching for unused parameters turns the regrouping off.
-    fixed_buckets = world.device.type == "cpu" and world.size > 2
+    # DDP's first step rounds otherwise than later ones, unless it neither regroups its buckets (which searching for
+    # unused parameters turns off) nor keeps gradients in them. From three processes on, a resumed run would differ.
+    exact = world.device.type == "cpu" and world.size > 2
     warnings.filterwarnings("ignore", message=".*find_unused_parameters=True was specified")
-    return DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=fixed_buckets)
+    return DistributedDataParallel(model, gradient_as_bucket_view=not exact, find_unused_parameters=exact)
 
 
 def _compile_blocks(model: Any) -> nn.Module:

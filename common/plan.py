@@ -56,6 +56,7 @@ class Plan:
         learning = self.trained / self.parameters
         if cfg.zero_stage == 0:  # autocast keeps a copy of what it casts; a gradient is made before it is added
             working = self.trained * width * (width < 4) + 4 * head * learning * (1 + config.tie_embeddings)
+            working += 4 * self.trained * (self.world.device.type == "cpu" and size > 2)  # see parallel.wrap
         else:
             # A group is gathered into a buffer and copied out of it. Its gradient goes the other way, in fp32.
             in_flight = 2 * block * width + max(block, outer) * (width + 2 * 4 * learning)

@@ -17,7 +17,7 @@ batch_size = 32
 group_size = 8
 rollout_batch_size = 256
 kl_coef = 0.01
-lr = 1e-3
+lr = 1e-3  # for this tiny model; a pretrained one needs about 1e-6
 max_steps = 400
 
 log_every = 25

@@ -17,7 +17,7 @@ batch_size = 256
 rollout_batch_size = 256
 kl_coef = 0.01
 ppo_epochs = 1
-lr = 5e-4
+lr = 5e-4  # for this tiny model; a pretrained one needs about 1e-6
 max_steps = 200
 
 log_every = 25

@@ -8,7 +8,6 @@ out_dir = "out/sft"
 
 seq_len = 4096  # long enough for a list of tools; short conversations cost no more for it
 optimizer = "muon"
-lr = 0.01  # the base is small and barely trained, so it has little to forget
 batch_size = 32
 epochs = 3
 
