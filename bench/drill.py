@@ -70,9 +70,10 @@ def kill_once(job: Job, torchrun: psutil.Popen, dead: set[int], rng: random.Rand
         job.wait(torchrun, job.new_step())
     if moment == "save":
         job.wait(torchrun, lambda: any(job.folder.path.rglob(".*.new")))
-    if moment == "pruning":  # the new checkpoint is in place, and the oldest is going
-        job.wait(torchrun, lambda: len(list(job.folder.path.glob("checkpoints/*step-*[!w]"))) > 2)
-    time.sleep(rng.uniform(0, {"start-up": 4, "step": 0.2, "save": 0.04, "pruning": 0}[moment]))
+    if moment == "pruning":  # it follows as soon as a new checkpoint is in place
+        before = job.folder.checkpoint_steps()[-1:]
+        job.wait(torchrun, lambda: job.folder.checkpoint_steps()[-1:] != before)
+    time.sleep(rng.uniform(0, {"start-up": 4, "step": 0.4, "save": 0.08, "pruning": 0.002}[moment]))
     victims = {"one rank": [rng.choice(workers)], "both ranks": workers, "torchrun too": [*workers, torchrun]}
     (who,) = rng.choices(list(victims), weights=[5, 4, 1])
     kill(victims[who])
@@ -86,7 +87,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         names = ("broken", "unbroken")
-        job, unbroken = (Job(args.text.resolve(), Path(scratch, name), 3 * args.kills + 30) for name in names)
+        job, unbroken = (Job(args.text.resolve(), Path(scratch, name), max(60, 3 * args.kills)) for name in names)
         rng, torchrun, dead = random.Random(0), job.start(restarts=args.kills), set[int]()
         tally: Counter[str] = Counter()
         for _ in range(args.kills):
