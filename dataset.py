@@ -138,7 +138,7 @@ class Conversations:
         sizes = self.examples.lengths.reshape(len(self.examples), -1).sum(axis=1)
         self.longest, self.mean_tokens = int(sizes.max()), float(sizes.mean())
         parts = [self.examples.fingerprint, self.val_examples.fingerprint, self.tokenizer.fingerprint]
-        self.fingerprint = files.digest([*parts, chat.template.source])
+        self.fingerprint = files.digest([*parts, chat.template.source, chat.gallery and chat.gallery.digests])
 
     def __len__(self) -> int:
         return len(self.train)

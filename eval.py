@@ -12,42 +12,48 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from common import chat, hf, hf_config, parallel, records, tasks
+from common import chat, files, hf, hf_config, parallel, records, tasks, translation
 from common.console import UserError, notice, progress, say
 from common.conversations import FieldSettings
-from common.examples import Examples, ExampleSettings, name_of, rows_of
+from common.examples import Examples, ExampleSettings, Tally, name_of, rows_of
+from common.images import Gallery, VisionSettings, with_vision
 from common.packing import PackSettings, Tokens, measure_all
 from common.parallel import World
-from common.sampling import SamplingSettings, complete, encode_prompt
+from common.sampling import complete, encode_prompt
 from common.scoring import score
 from common.settings import launch
 from common.sources import SourceSettings, open_sources, sort_names
+from common.text_pairs import read_pairs
 from common.tokenizer import Tokenizer
 from dataset import Windows
-from model import Transformer, nll
+from model import nll
+from model_t5 import T5
 
 BATCH_TOKENS = 2048
 
 
 @dataclass(kw_only=True)
-class Settings(parallel.DeviceSettings, SamplingSettings, FieldSettings):
+class Settings(parallel.DeviceSettings, translation.BleuSettings, VisionSettings, FieldSettings):
     init_from: str = "out/small"  # a model folder, run folder or hub id
     data: str | list[str] | None = None  # a file, folder or glob, or a list of them
-    task: Literal["auto", "text", "chat", "choice", "last_word", "exact"] = "auto"  # auto: by the first row's fields
+    task: Literal["auto", "text", "chat", "choice", "last_word", "exact", "bleu"] = (
+        "auto"  # auto: by the model and rows
+    )
     limit: int | None = None  # score only the first rows of a chat or benchmark file
     text_field: str = "text"  # the field or column that holds the text in JSON, CSV and Parquet
     seq_len: int | None = None  # tokens in a window or conversation; None: the model's context, up to 2,048
     micro_batch_size: int | None = None  # windows scored, or answers written, at once; None: 2,048 tokens, or 16
     skip_bad_rows: bool = False  # count malformed conversations and go on
-    temperature: float = 0.0
     max_new_tokens: int = 256
     cache_dir: str | None = None  # where raw text is prepared; None: $FLATLM_CACHE, else ~/.cache/flatlm
+    out: str | None = None  # bleu: write each source, output and references to this JSONL file
     check_hf: bool = False  # check that transformers computes the same ids and logits from the folder
 
     LIMITS: ClassVar[dict] = {"seq_len": (2, math.inf), "micro_batch_size": (1, math.inf), "limit": (1, math.inf)}
@@ -59,7 +65,7 @@ class Evaluation:
 
     cfg: Settings
     world: World
-    model: Transformer
+    model: Any
     tokenizer: Tokenizer
     seq_len: int
 
@@ -82,13 +88,14 @@ class Evaluation:
 
     def chat(self) -> dict[str, Any]:
         """The loss on replies. Its standard error takes conversations, not tokens, as the independent draws."""
-        talk = chat.for_training(self.tokenizer)
+        talk = self._with_gallery(chat.for_training(self.tokenizer))
         if talk.tokenizer.size > self.model.config.vocab_size:
             raise UserError(f"{self.cfg.init_from} has no chat tokens. Run sft.py on it first")
         fields = {name: getattr(self.cfg, name) for name in FieldSettings().values()}
         settings = ExampleSettings(**fields, seq_len=self.seq_len, skip_bad_rows=self.cfg.skip_bad_rows)
         examples = Examples(self._rows(), name_of(self.cfg.data), talk, settings)
         notice(examples.report())
+        self._look(talk)
         scored = self._likelihoods([examples[index][0] for index in range(len(examples))])
         nats, counts = np.array([entry[:2] for entry in scored]).T
         loss = nats.sum() / counts.sum()
@@ -115,16 +122,46 @@ class Evaluation:
         return results | {"perplexity": math.exp(min(700, results["word_loss"] or 0)), "rows": len(scored)}
 
     def exact(self) -> dict[str, Any]:
-        questions, talk = list(map(tasks.exact, self._rows())), chat.of_model(self.tokenizer)
+        talk, questions = self._with_gallery(chat.of_model(self.tokenizer)), []
+        for row in self._rows():
+            asked, answer = tasks.exact(row, self.cfg)
+            plain = f"Question: {asked.messages[-1]['content']}\nAnswer:"
+            with row.named_in_errors():
+                questions.append((talk.prompt(asked) if talk else encode_prompt(self.tokenizer, plain), answer))
+        self._look(talk)
         generator, size = torch.Generator(self.world.device).manual_seed(0), self.cfg.micro_batch_size or 16
-        mine, right = sorted(questions, key=lambda q: len(q.prompt))[self.world.rank :: self.world.size], []
+        mine, right = sorted(questions, key=lambda q: len(q[0]))[self.world.rank :: self.world.size], []
         for start in progress("answering", None, iterable=range(0, len(mine), size)):
-            batch = mine[start : start + size]
-            texts = [question.prompt if talk else f"Question: {question.prompt}\nAnswer:" for question in batch]
-            prompts = [encode_prompt(self.tokenizer, text, talk) for text in texts]
-            answers = complete(self.model, self.tokenizer, prompts, self.cfg, generator)
-            right += [float(tasks.is_right(a.text, q.options[0])) for a, q in zip(answers, batch, strict=True)]
+            prompts, answers = zip(*mine[start : start + size], strict=True)
+            written = complete(self.model, self.tokenizer, list(prompts), self.cfg, generator)
+            right += [float(tasks.is_right(one.text, answer)) for one, answer in zip(written, answers, strict=True)]
         return tasks.mean_and_error("accuracy", self.world.gather(right)) | {"rows": len(questions)}
+
+    def bleu(self) -> dict[str, Any]:
+        """Rows with the same source are its references."""
+        cfg, tally, references = self.cfg, Tally(), dict[str, list[str]]()
+        for _, source, target in itertools.islice(read_pairs(cfg.data, cfg, cfg.skip_bad_rows, tally), cfg.limit):
+            references.setdefault(source, []).append(target)
+        if not references:
+            raise UserError(f"no row can be scored.\n{tally.report(name_of(cfg.data))}")
+        notice(tally.report(name_of(cfg.data)))
+        self.model.config.seq_len, rows = self.seq_len, cfg.micro_batch_size or 32
+        scores, outputs = translation.evaluate(self.model, self.tokenizer, references, cfg, rows, self.world)
+        if cfg.out and self.world.is_main:
+            written = zip(references.items(), outputs, strict=True)
+            lines = ({"source": source, "output": text, "references": targets} for (source, targets), text in written)
+            files.write_text(Path(cfg.out), "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
+        return scores
+
+    def _with_gallery(self, talk: Any) -> Any:
+        if talk and Gallery.of(self.model.config):
+            talk.gallery = Gallery.of(with_vision(self.model.config, self.cfg))
+        return talk
+
+    def _look(self, talk: Any) -> None:
+        """At the pictures that the rows have shown."""
+        if talk and talk.gallery:
+            self.model.features = talk.gallery.features(self.world.device, self.cfg.cache_dir)
 
     def _rows(self) -> Iterator[records.Row]:
         rows = itertools.islice(rows_of(self.cfg.data), self.cfg.limit)
@@ -156,7 +193,15 @@ def nll_and_greedy(logits: Tensor, targets: Tensor, places: Tensor) -> Tensor:
     return torch.stack([nll(logits, targets, places), logits.argmax(dim=-1) == targets], dim=1)
 
 
-def detect_task(cfg: Settings) -> str:
+def detect_task(cfg: Settings, t5: bool) -> str:
+    if cfg.task not in ("auto", "bleu") if t5 else cfg.task == "bleu" or cfg.out or cfg.num_beams > 1:
+        raise UserError("a T5 is scored by task=bleu, and only a T5 takes that task, out and num_beams")
+    if cfg.out and (Path(cfg.out).is_dir() or not Path(cfg.out).parent.is_dir()):
+        raise UserError(f"out={cfg.out} must name a file in a folder that exists")
+    if cfg.out and Path(cfg.out).resolve() in map(Path.resolve, records.find_files(records.as_list(cfg.data))[0]):
+        raise UserError(f"out={cfg.out} would overwrite the data")
+    if t5:
+        return "bleu"
     if cfg.task != "auto":
         return cfg.task
     if cfg.messages_field or cfg.prompt_field or cfg.response_field:
@@ -171,19 +216,23 @@ def detect_task(cfg: Settings) -> str:
 def compare_with_transformers(name: str) -> dict[str, Any]:
     """After an edit to model.py, this tells whether other tools can still run the model."""
     try:
-        from transformers import AutoModelForCausalLM, AutoTokenizer
+        from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
     except ImportError as error:
         raise UserError("check_hf needs `pip install transformers`") from error
-    folder = hf.find(name).folder
+    folder = hf.find(name, t5=None).folder
     model, tokenizer = hf.load(str(folder), torch.device("cpu"))
     if hf_config.model_type(model.config) == "flatlm":
         raise UserError(f"{folder} uses an option that no stock model has, so transformers does not open it")
     ordinary = sorted(set(tokenizer.vocab.values()) - set(tokenizer.special.values()))
     text = tokenizer.decode(ordinary[:: max(1, len(ordinary) // 64)])
-    ids = tokenizer.prefix + tokenizer.encode(text)
+    ids = tokenizer.prefix + tokenizer.encode(text) + [tokenizer.eos_id] * isinstance(model, T5)
     inputs = torch.tensor([ids[: model.config.seq_len]])
-    theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(inputs).logits
-    difference = (model(inputs) - theirs).abs().max().item()
+    if isinstance(model, T5):
+        other = AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=torch.float32)
+        ours, theirs = model(inputs, sources=inputs), other(inputs, decoder_input_ids=inputs).logits
+    else:
+        ours, theirs = model(inputs), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(inputs).logits
+    difference = (ours - theirs).abs().max().item()
     same_ids = AutoTokenizer.from_pretrained(folder)(text)["input_ids"] == ids
     matches = same_ids and difference <= 1e-4 * max(1.0, theirs.abs().max().item())
     return {"hf_matches": matches, "hf_same_ids": same_ids, "hf_logit_difference": difference}
@@ -195,8 +244,8 @@ def main(cfg: Settings) -> None:
     results: dict[str, Any] = {}
     with parallel.start(cfg) as world, torch.no_grad():
         if cfg.data:
-            task = detect_task(cfg)
             model, tokenizer = hf.load(cfg.init_from, world.device, world.dtype)
+            task = detect_task(cfg, isinstance(model, T5))
             evaluation = Evaluation(cfg, world, model, tokenizer, cfg.seq_len or min(model.config.seq_len, 2048))
             with world.autocast():
                 results = {"task": task} | getattr(evaluation, task)()

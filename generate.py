@@ -2,29 +2,34 @@
 
     python generate.py --init_from=out/small --prompt="def main(" --num_samples=3
     python generate.py --init_from=out/sft --chat
+    python generate.py --init_from=out/vision --image=photo.jpg --prompt="What is this?"
+    python generate.py --init_from=out/translate --prompt="Good morning." --num_beams=5
 
-On a chat model, a prompt is the user's turn, and only the reply is printed.
+On a chat model a prompt is the user's turn, and on a T5 the source. Of those, only the reply is printed.
 """
 
 import math
 import sys
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
 from common import chat, hf, parallel
 from common.console import UserError, notice
-from common.conversations import Conversation
+from common.conversations import Conversation, user_turn
+from common.images import Gallery, VisionSettings, with_vision
 from common.records import Row
-from common.sampling import PromptCache, SamplingSettings, complete, encode_prompt, generate, stream_text
+from common.sampling import complete, encode_prompt, generate, stream_text
 from common.settings import launch
 from common.tokenizer import Tokenizer
-from model import Transformer
+from common.translation import BeamSettings, encode_sources, translate
+from model import KVCache
+from model_t5 import T5
 
 
 @dataclass(kw_only=True)
-class Settings(parallel.DeviceSettings, SamplingSettings):
+class Settings(parallel.DeviceSettings, BeamSettings, VisionSettings):
     init_from: str = "out/small"  # a model folder, run folder or hub id
     prompt: str = ""  # the text to continue, or the user's turn; empty: a new document
     prompts: list[str] = field(default_factory=list)  # several prompts, completed in batches
@@ -33,6 +38,7 @@ class Settings(parallel.DeviceSettings, SamplingSettings):
     seed: int | None = None  # the same seed gives the same samples; None: new ones each time
     chat: bool = False  # talk in the terminal; /reset forgets the conversation, /exit or Ctrl-D leaves
     system: str | None = None  # the system prompt for a chat model
+    image: list[str] = field(default_factory=list)  # pictures that open the prompt, for a model that reads them
     raw: bool = False  # continue the prompt as it is, even on a chat model
 
     LIMITS: ClassVar[dict] = {"batch_size": (1, math.inf), "seed": (0, 2**63 - 1)}
@@ -41,20 +47,20 @@ class Settings(parallel.DeviceSettings, SamplingSettings):
 @dataclass
 class Writer:
     cfg: Settings
-    model: Transformer
+    model: Any
     tokenizer: Tokenizer
     talk: chat.Chat | None
     generator: torch.Generator
 
     def encode(self, text: str) -> list[int]:
-        ids = encode_prompt(self.tokenizer, text, self.talk, self.cfg.system)
+        ids = encode_prompt(self.tokenizer, text, self.talk, self.cfg.system, self.cfg.image)
         if len(ids) > self.model.config.seq_len:
             notice(f"warning: the model sees only the last {self.model.config.seq_len} of a prompt's {len(ids)} tokens")
         if text.endswith(" ") and not self.talk and self.tokenizer.kind != "char":
             notice("warning: the prompt ends in a space. Words bring their own, so the model will hardly write one")
         return ids
 
-    def stream(self, prompt: list[int], cache: PromptCache) -> str:
+    def stream(self, prompt: list[int], cache: KVCache) -> str:
         """Print a completion as it comes. In a chat, Ctrl-C ends just the reply."""
         steps = generate(self.model, self.tokenizer, [prompt], self.cfg, self.generator, cache)
         written = ""
@@ -71,7 +77,7 @@ class Writer:
 
     def sample_one_prompt(self) -> None:
         prompt = self.encode(self.cfg.prompt)
-        cache = PromptCache(min(self.model.config.seq_len, len(prompt) + self.cfg.max_new_tokens))
+        cache = KVCache(min(self.model.config.seq_len, len(prompt) + self.cfg.max_new_tokens))
         for number in range(self.cfg.num_samples):
             print("---\n" * (number > 0) + ("" if self.talk else self.cfg.prompt), end="", flush=True)
             self.stream(prompt, cache)
@@ -80,17 +86,22 @@ class Writer:
         given = [self.cfg.prompt] * bool(self.cfg.prompt) + self.cfg.prompts
         texts = [text for text in given for _ in range(self.cfg.num_samples)]
         for start in range(0, len(texts), self.cfg.batch_size):
-            batch = texts[start : start + self.cfg.batch_size]
-            completions = complete(self.model, self.tokenizer, list(map(self.encode, batch)), self.cfg, self.generator)
-            for number, (text, completion) in enumerate(zip(batch, completions, strict=True), start):
-                print("---\n" * (number > 0) + ("" if self.talk else text) + completion.text, flush=True)
+            for number, text in enumerate(self.write(texts[start : start + self.cfg.batch_size]), start):
+                print("---\n" * (number > 0) + text, flush=True)
+
+    def write(self, texts: list[str]) -> list[str]:
+        if isinstance(self.model, T5):
+            sources = encode_sources(texts, self.tokenizer, self.model.config.seq_len)
+            return translate(self.model, self.tokenizer, sources, self.cfg, self.generator)
+        completions = complete(self.model, self.tokenizer, list(map(self.encode, texts)), self.cfg, self.generator)
+        return [("" if self.talk else text) + one.text for text, one in zip(texts, completions, strict=True)]
 
     def converse(self, talk: chat.Chat) -> None:
         opening = [{"role": "system", "content": self.cfg.system}] if self.cfg.system else []
         context = self.model.config.seq_len
         room = context - min(self.cfg.max_new_tokens, context // 2)
         turns: list[dict] = []
-        cache = PromptCache(min(context, 1024))
+        cache = KVCache(min(context, 1024))
         notice("/reset forgets the conversation; /exit or Ctrl-D leaves")
         line = self.cfg.prompt
         while (line := line or read_line()) != "/exit":
@@ -98,7 +109,10 @@ class Writer:
                 turns = []
             elif line:
                 try:
-                    asked = [*turns, {"role": "user", "content": Row("your turn", None).valid_text(line)}]
+                    asked = [
+                        *turns,
+                        user_turn(Row("your turn", None).valid_text(line), () if turns else self.cfg.image),
+                    ]
                     while len(prompt := talk.prompt(Conversation(opening + asked))) > room and len(asked) > 1:
                         notice("(the context is full: forgetting the oldest exchange)")
                         asked = asked[2:]
@@ -115,19 +129,34 @@ def read_line() -> str:
         return "/exit"
 
 
+def check(cfg: Settings, model: Any, talk: chat.Chat | None) -> None:
+    """Refuse what this kind of model cannot do."""
+    if isinstance(model, T5) and (cfg.chat or cfg.system or cfg.image or not (cfg.prompt or cfg.prompts)):
+        raise UserError(f"{cfg.init_from} is a T5: it needs --prompt or --prompts, and takes no chat, system or image")
+    if cfg.num_beams > 1 and not isinstance(model, T5):
+        raise UserError(f"num_beams is for a T5, and {cfg.init_from} is a decoder")
+    if (cfg.image or cfg.vision_tower) and not Gallery.of(model.config):
+        raise UserError(f"{cfg.init_from} reads no pictures. sft.py teaches it with --vision_tower")
+    if not talk and (flag := "--chat" if cfg.chat else "--system" if cfg.system else cfg.image and "--image"):
+        reason = "raw=True turns the template off" if cfg.raw else "it was not trained to chat. Run sft.py on it"
+        raise UserError(f"{cfg.init_from} takes no {flag}: {reason}")
+
+
 def main(cfg: Settings) -> None:
     with parallel.start(cfg) as world, world.autocast():
         model, tokenizer = hf.load(cfg.init_from, world.device, world.dtype)
         talk = None if cfg.raw else chat.of_model(tokenizer)
-        if (cfg.chat or cfg.system) and not talk:
-            reason = "raw=True turns the template off" if cfg.raw else "it was not trained to chat. Run sft.py on it"
-            raise UserError(f"{cfg.init_from} takes no {'--chat' if cfg.chat else '--system'}: {reason}")
+        check(cfg, model, talk)
+        if talk and cfg.image and (gallery := Gallery.of(with_vision(model.config, cfg))):
+            talk.gallery = gallery
+            encode_prompt(tokenizer, cfg.prompt, talk, images=cfg.image)  # this puts the pictures in the gallery
+            model.features = gallery.features(world.device)
         generator = torch.Generator(world.device)
         generator.manual_seed(generator.seed() if cfg.seed is None else cfg.seed)
         writer = Writer(cfg, model, tokenizer, talk, generator)
         if cfg.chat and talk:
             writer.converse(talk)
-        elif cfg.prompts:
+        elif cfg.prompts or isinstance(model, T5):
             writer.sample_in_batches()
         else:
             writer.sample_one_prompt()

@@ -70,6 +70,7 @@ class KVCache:
         self.capacity = capacity
         self.length = 0
         self.padding: Tensor | None = None  # (B, 1): slots that each row leaves empty on the left
+        self.tokens: Tensor | None = None  # (B, length): what it holds, so that a later prompt can reuse a part
         self.buffers: dict[nn.Module, Tensor] = {}
 
     def extend(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,6 +84,10 @@ class KVCache:
         keys[:, :, -T:], values[:, :, -T:] = k, v
         return keys, values
 
+    def select(self, rows: Tensor) -> None:
+        self.buffers = {layer: buffer.index_select(1, rows) for layer, buffer in self.buffers.items()}
+        self.padding = None if self.padding is None else self.padding[rows]
+
 
 class Layout(NamedTuple):
     """Where the tokens stand and what they may see. It is the same in every layer."""
@@ -94,15 +99,15 @@ class Layout(NamedTuple):
     cache: KVCache | None
 
 
-def make_layout(inputs: Tensor, positions: Tensor | None, cache: KVCache | None, config: ModelConfig) -> Layout:
-    (B, T), start = inputs.shape, cache.length if cache else 0
-    keys = torch.arange(start + T, device=inputs.device)
+def make_layout(x: Tensor, positions: Tensor | None, cache: KVCache | None, config: ModelConfig) -> Layout:
+    (B, T, _), start = x.shape, cache.length if cache else 0
+    keys = torch.arange(start + T, device=x.device)
     queries, mask, lengths = keys[start:, None], None, None
     if cache and cache.padding is not None:
         positions = keys[start:] - cache.padding
     if positions is None:
         positions, mask = keys[start:], keys <= queries if start and T > 1 else None
-    elif B == 1 and not cache and (inputs.is_cpu or T > 2048) and not torch.compiler.is_compiling():
+    elif B == 1 and not cache and (x.is_cpu or T > 2048) and not torch.compiler.is_compiling():
         # A mask spends most work and memory on pairs from different sequences. On a GPU a small one still pays.
         lengths = (positions[0] == 0).cumsum(0).unique_consecutive(return_counts=True)[1].tolist()
     else:  # a token at position p sees itself and the p tokens before it
@@ -300,10 +305,9 @@ class Decoder(nn.Module):
         self.norm = RMSNorm(config.dim, config.norm_eps)
         self.recompute = False  # activation checkpointing: keep only each block's input for the backward pass
 
-    def forward(self, inputs: Tensor, positions: Tensor | None, cache: KVCache | None) -> tuple[Tensor, list[Tensor]]:
-        layout = make_layout(inputs, positions, cache, self.config)
-        x = self.dropout(self.embed_tokens(inputs).float())  # (B, T, D)
-        routings = []
+    def forward(self, x: Tensor, positions: Tensor | None, cache: KVCache | None) -> tuple[Tensor, list[Tensor]]:
+        layout = make_layout(x, positions, cache, self.config)
+        x, routings = self.dropout(x), []  # (B, T, D)
         for layer in self.layers:
             if self.recompute and self.training:
                 x, routing = checkpoint(layer, x, layout, use_reentrant=False)
@@ -312,12 +316,23 @@ class Decoder(nn.Module):
             if routing is not None:
                 routings.append(routing)
         if cache:
-            cache.length += inputs.size(1)
+            cache.length += x.size(1)
         return self.norm(x), routings
 
 
 def nll(logits: Tensor, targets: Tensor, places: Tensor) -> Tensor:
     return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none")
+
+
+def measure_in_chunks(lm_head: Any, measure: Measure, x: Tensor, targets: Tensor, places: Tensor) -> Tensor:
+    def head(x: Tensor, targets: Tensor, places: Tensor) -> Tensor:
+        return measure(lm_head(x).float(), targets, places)
+
+    size = max(1, MAX_LOGITS // len(lm_head.weight))
+    if len(x) <= size or torch.compiler.is_compiling():  # the compiler fuses the loss by itself
+        return head(x, targets, places)
+    chunks = zip(x.split(size), targets.split(size), places.split(size), strict=True)
+    return torch.cat([checkpoint(head, *chunk, use_reentrant=False) for chunk in chunks])
 
 
 class Transformer(nn.Module):
@@ -334,6 +349,9 @@ class Transformer(nn.Module):
         if config.tie_embeddings:
             self.lm_head.weight = nn.init.normal_(self.model.embed_tokens.weight, std=0.02)
 
+    def embed(self, inputs: Tensor) -> Tensor:
+        return self.model.embed_tokens(inputs).float()  # the residual stream stays in fp32
+
     def forward(
         self,
         inputs: Tensor,
@@ -347,25 +365,15 @@ class Transformer(nn.Module):
         Without: the logits (B, T, V). With a cache only the last position gets them, (B, 1, V).
         `positions` packs several sequences into a row: each starts at 0, and padding is -1.
         """
-        x, routings = self.model(inputs, positions, cache)
+        x, routings = self.model(self.embed(inputs), positions, cache)
         if targets is None:
             return self.lm_head(x[:, -1:] if cache else x)
         balance = balance_loss(torch.stack(routings), targets, positions) if routings else x.new_zeros(())
         x, flat, places = x.flatten(0, 1), targets.flatten(), torch.arange(targets.numel(), device=x.device)
         if positions is None:
-            values = self.measure_in_chunks(measure, x, flat, places)
+            values = measure_in_chunks(self.lm_head, measure, x, flat, places)
         else:  # in conversations most positions have no target, and need no logits
             places = places[flat != IGNORE]
-            scored = self.measure_in_chunks(measure, x[places], flat[places], places)
+            scored = measure_in_chunks(self.lm_head, measure, x[places], flat[places], places)
             values = scored.new_zeros(len(flat), *scored.shape[1:]).index_copy_(0, places, scored)
         return values.unflatten(0, targets.shape), balance
-
-    def measure_in_chunks(self, measure: Measure, x: Tensor, targets: Tensor, places: Tensor) -> Tensor:
-        def head(x: Tensor, targets: Tensor, places: Tensor) -> Tensor:
-            return measure(self.lm_head(x).float(), targets, places)
-
-        size = max(1, MAX_LOGITS // self.config.vocab_size)
-        if len(x) <= size or torch.compiler.is_compiling():  # the compiler fuses the loss by itself
-            return head(x, targets, places)
-        chunks = zip(x.split(size), targets.split(size), places.split(size), strict=True)
-        return torch.cat([checkpoint(head, *chunk, use_reentrant=False) for chunk in chunks])

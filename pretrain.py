@@ -7,14 +7,14 @@ The same command continues a run that was stopped; a greater length extends a fi
 """
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 
 from common import hf, parallel
 from common.build import Blueprint, build_model
-from common.console import notice, say
+from common.console import say
 from common.hf_config import new_config
 from common.objective import Objective, ObjectiveSettings
 from common.optim import clip_and_step, make_optimizer
@@ -86,19 +86,15 @@ def validate(cfg: Settings, world: World, model: Transformer, corpus: Mixture) -
 def open_inputs(cfg: Settings) -> tuple[Blueprint, Mixture]:
     if cfg.init_from:
         base = hf.find(cfg.init_from)
-        config = Blueprint.of(base, cfg.seq_len, dropout=cfg.dropout).config
-        for field in fields(Architecture):
-            asked, actual = getattr(cfg, field.name), getattr(config, field.name)
-            if asked not in (field.default, actual):
-                notice(f"init_from sets the architecture: {field.name} is {actual}, not {asked}")
+        blueprint = Blueprint.of(base, cfg.seq_len, dropout=cfg.dropout)
+        blueprint.notice_overruled(cfg, Architecture)
         sources, tokenizer = open_sources(cfg, base.tokenizer)
     else:
-        base = None
         new_config(cfg, vocab_size=cfg.vocab_size, seq_len=cfg.seq_len)  # a bad shape fails before the slow part
         teacher = hf.find(cfg.teacher) if isinstance(cfg.teacher, str) else None  # a new student takes its tokenizer
         sources, tokenizer = open_sources(cfg, teacher.tokenizer if teacher else None)
-        config = new_config(cfg, vocab_size=tokenizer.size, seq_len=cfg.seq_len, dropout=cfg.dropout)
-    return Blueprint(config, base), Mixture(sources, tokenizer, cfg.seq_len, cfg.seed if cfg.shuffle else None)
+        blueprint = Blueprint(new_config(cfg, vocab_size=tokenizer.size, seq_len=cfg.seq_len, dropout=cfg.dropout))
+    return blueprint, Mixture(sources, tokenizer, cfg.seq_len, cfg.seed if cfg.shuffle else None)
 
 
 def main(cfg: Settings) -> None:

@@ -2,6 +2,7 @@
 
     python sft.py config/sft.py
     python sft.py config/sft_smollm2.py --data=chats.jsonl --lora_rank=16
+    python sft.py config/vision.py --data=pictures.jsonl
 
 The base is a run folder, or a Llama, Qwen2 or Qwen3 folder or hub id. --preview=3 shows what is trained.
 """
@@ -12,7 +13,8 @@ import torch
 
 from common import chat, hf, parallel
 from common.build import Blueprint, build_model, copy_token
-from common.console import say
+from common.console import UserError, say
+from common.images import Gallery, VisionSettings, with_vision
 from common.objective import Objective, ObjectiveSettings
 from common.optim import clip_and_step, make_optimizer
 from common.parallel import World
@@ -28,15 +30,18 @@ from model import Transformer
 
 
 @dataclass(kw_only=True)
-class Settings(TuneSettings, ObjectiveSettings, ConversationSettings):
+class Settings(TuneSettings, ObjectiveSettings, VisionSettings, ConversationSettings):
     out_dir: str = "out/sft"
     epochs: float | None = 2.0
     dropout: float = 0.0  # on the embedding and on what each layer adds
     preview: int = 0  # print this many examples, with the trained tokens in [[ ]], and exit
+    projector_only: bool = False  # with a vision_tower: freeze the language model
+    cache_dir: str | None = None  # where the pictures' features are kept; None: $FLATLM_CACHE, else ~/.cache/flatlm
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.packing &= not callable(self.teacher)  # a function is given plain rows, one conversation each
+        self.freeze += ["model.", "lm_head"] * self.projector_only
 
 
 def train(
@@ -62,9 +67,7 @@ def train(
             for batch, scale in parallel.accumulate(trained, batches, world):
                 with world.autocast():
                     measure = objective.measure(batch)  # cross-entropy or, with a teacher, its mix with the soft loss
-                    losses, balance = trained(
-                        batch.inputs, batch.targets, batch.positions, measure=measure
-                    )  # (B, T), ()
+                    losses, balance = trained(batch.inputs, batch.targets, batch.positions, measure=measure)  # (B, T)
                 loss, aux_loss = (losses * batch.weights).sum() * scale, balance * scale
                 scaler.scale(loss + cfg.aux_loss_coef * aux_loss).backward()
                 run.count(batch.tokens)
@@ -87,7 +90,13 @@ def main(cfg: Settings) -> None:
     with parallel.start(cfg) as world:
         with world.one_first():
             base = hf.find(str(cfg.init_from))
+            base = base._replace(config=with_vision(base.config, cfg))
         talk = chat.for_training(base.tokenizer)
+        talk.gallery = Gallery.of(base.config)
+        if cfg.projector_only and not talk.gallery:
+            raise UserError("projector_only needs a projector: add --vision_tower=facebook/dinov2-small")
+        if cfg.teacher and talk.gallery:
+            raise UserError("a teacher cannot read pictures: set --teacher=None")
         data = Conversations(cfg, talk, cfg.seed)
         say(data.report())
         if cfg.preview:
@@ -103,6 +112,8 @@ def main(cfg: Settings) -> None:
             return
 
         model = build_model(blueprint, cfg, world)
+        if talk.gallery:
+            model.features = talk.gallery.features(world.device, cfg.cache_dir)
         if talk.end_id not in base.tokenizer.stop_ids:
             # A base model has learnt never to write the end of a turn, but it knows how a text ends.
             copy_token(model, base.tokenizer.eos_id, talk.end_id)

@@ -36,8 +36,9 @@ def moe(text: Path, scratch: Path) -> None:
     )
     model, tokenizer = hf.load(str(scratch), torch.device("cpu"))
     ids = torch.tensor(tokenizer.encode(text.read_text(encoding="utf-8")))
+    windows = ids.unfold(0, model.config.seq_len, model.config.seq_len)[:64]
     with torch.no_grad():
-        _, routings = model.model(ids.unfold(0, model.config.seq_len, model.config.seq_len)[:64], None, None)
+        _, routings = model.model(model.embed(windows), None, None)
     for layer, (chosen, _) in enumerate(routings):
         print(f"layer {layer}, each expert's share of visits:", *(f"{share:.1%}" for share in chosen.mean(dim=(0, 1))))
 

@@ -4,6 +4,7 @@ The batch of step N depends only on the seed and N. So resuming needs no loader 
 hardware does not change the experiment.
 """
 
+import functools
 import hashlib
 import math
 from collections.abc import Sequence
@@ -28,6 +29,7 @@ class Batch(NamedTuple):
     weights: Any = None  # (B, T), of the targets
     examples: Sequence[int] = ()  # which of the step's examples it holds
     counts: Sequence[int] = ()  # of targets, in each of its sequences
+    sources: Tensor | None = None  # (B, S), for an encoder
 
     def scored(self, values: Tensor) -> Tensor:
         """Of (B, T, ...), the entries that have a target: (N, ...), sequence after sequence."""
@@ -74,6 +76,32 @@ def of_step(examples: np.ndarray, step: int, batch_size: int, seed: int) -> np.n
     return examples[
         [shuffled(place, len(examples), seed) for place in range((step - 1) * batch_size, step * batch_size)]
     ]
+
+
+class ByLength:
+    """As `of_step`, but a step's examples are of about one length, so that little is padded."""
+
+    POOL = 50  # steps whose examples are sorted together
+
+    def __init__(self, lengths: np.ndarray, batch_size: int, seed: int) -> None:
+        self.lengths, self.batch_size, self.seed = lengths, batch_size, seed  # lengths: (examples, sequences)
+        self.epoch = functools.lru_cache(maxsize=1)(self._epoch)
+
+    def of_step(self, step: int) -> list[int]:
+        places = (
+            divmod(place, len(self.lengths)) for place in range((step - 1) * self.batch_size, step * self.batch_size)
+        )
+        return [self.epoch(epoch)[index] for epoch, index in places]
+
+    def _epoch(self, epoch: int) -> np.ndarray:
+        random = np.random.RandomState(stable_hash(self.seed, epoch) % 2**32)  # NumPy never changes this stream
+        order, size = random.permutation(len(self.lengths)), self.batch_size
+        first = -epoch * len(order) % size  # those before it fill up the step in which the last epoch ended
+        steps = order[first : first + max(0, len(order) - first) // size * size]
+        for pool in np.split(steps, range(self.POOL * size, len(steps), self.POOL * size)):
+            pool[:] = pool[np.lexsort(self.lengths[pool].T)]
+        random.shuffle(steps.reshape(-1, size))
+        return order
 
 
 def hold_out(count: int, fraction: float) -> tuple[np.ndarray, np.ndarray]:

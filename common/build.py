@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,13 @@ class Blueprint(NamedTuple):
         """A base, with its context stretched to the longest sequence that it will train on."""
         return cls(replace(base.config, seq_len=max(base.config.seq_len, longest), **changes), base, markers)
 
+    def notice_overruled(self, cfg: RunSettings, shape: Any) -> None:
+        """Say which of the settings in the dataclass `shape` the base overrules."""
+        for field in fields(shape):
+            asked, actual = getattr(cfg, field.name), getattr(self.config, field.name)
+            if asked not in (field.default, actual):
+                notice(f"init_from sets the architecture: {field.name} is {actual}, not {asked}")
+
 
 def skeleton(blueprint: Blueprint, cfg: RunSettings, world: World) -> Transformer:
     """The model's shapes and dtypes, without any memory."""
@@ -31,19 +38,20 @@ def skeleton(blueprint: Blueprint, cfg: RunSettings, world: World) -> Transforme
         return _adapt(hf.blank(blueprint.config), blueprint, cfg, world)
 
 
-def build_model(blueprint: Blueprint, cfg: RunSettings, world: World) -> Transformer:
+def build_model(blueprint: Blueprint, cfg: RunSettings, world: World) -> Any:
     torch.manual_seed(cfg.seed)  # weights start on the CPU, so that a seed gives the same ones on every device
     if blueprint.base:
         model = hf.blank(blueprint.config)
     else:
         with world.sharding.while_building() if world.sharding else nullcontext():
-            model = Transformer(blueprint.config)
+            model = hf.new(blueprint.config)
     world.place(_adapt(model, blueprint, cfg, world))
     if blueprint.base:
         hf.fill(model, blueprint.base)
     if cfg.lora_rank and blueprint.base and (size := blueprint.config.vocab_size) > blueprint.base.config.vocab_size:
         notice(f"chat tokens were added: before PEFT loads the adapter, call resize_token_embeddings({size})")
-    model.model.recompute = cfg.activation_checkpointing
+    for stack in (module for module in model.modules() if hasattr(module, "recompute")):
+        stack.recompute = cfg.activation_checkpointing
     return model
 
 

@@ -1,5 +1,6 @@
 """Conversations as tokens, with the replies marked. Only the template can write a control token."""
 
+import itertools
 import os
 import re
 import uuid
@@ -10,23 +11,27 @@ import tokenizers
 from tokenizers import AddedToken
 
 from common.console import UserError, notice
-from common.conversations import Conversation
+from common.conversations import IMAGE, Conversation
+from common.images import Gallery
 from common.template import CHATML, PLAIN, TOOLS_AS_TEXT, Template
 from common.tokenizer import Tokenizer
+from model_vision import FIRST_IMAGE_ID
 
 _NONCE = f"\ufdd0{uuid.uuid4().hex}"  # no text holds it
+_PICTURE = f"{IMAGE}{uuid.uuid4().hex[:12]}"  # one token of a picture
 
 
 class Rendered(NamedTuple):
     text: str  # with control tokens under their aliases
     replies: list[tuple[int, int, float]]  # where each starts, where its end token ends, and its weight
+    images: list[range]  # the ids of its pictures, in order
 
     def shows(self, conversation: Conversation) -> bool:
         turns = (message for message in conversation.messages if message["role"] != "tool")  # those may be escaped
         texts = (
             turn.get(key, "").removeprefix("<think>") for turn in turns for key in ("content", "reasoning_content")
         )
-        return all(text.strip().partition("\n")[0][:40] in self.text for text in texts)
+        return all(re.split(f"[\n{IMAGE}]", text.strip())[0][:40] in self.text for text in texts)
 
 
 class Encoded(NamedTuple):
@@ -78,6 +83,7 @@ def for_training(base: Tokenizer) -> "Chat":
 class Chat:
     def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
         self.tokenizer = tokenizer
+        self.gallery: Gallery | None = None  # of a model that reads pictures
         self._variables = {
             f"{role}_token": tokenizer.named_token(f"{role}_token") or "" for role in ("bos", "eos", "pad", "unk")
         }
@@ -94,9 +100,12 @@ class Chat:
                 for name, id in tokenizer.special.items()
             ]
         )
+        self._backend.add_tokens([AddedToken(_PICTURE, normalized=False)])
         known = self._backend.get_vocab()
-        aliases = {known[_NONCE + name]: id for name, id in tokenizer.special.items()}
-        self._real_ids = np.arange(max(tokenizer.size, max(aliases, default=0) + 1), dtype=np.uint32)
+        aliases = {known[_NONCE + name]: id for name, id in tokenizer.special.items()} | {
+            known[_PICTURE]: FIRST_IMAGE_ID
+        }
+        self._real_ids = np.arange(max(tokenizer.size, max(aliases) + 1), dtype=np.uint32)
         self._real_ids[list(aliases)] = list(aliases.values())
         names = "|".join(map(re.escape, sorted(tokenizer.special, key=len, reverse=True))) or "(?!)"
         self._control, self._alias = re.compile(names), re.compile(f"{_NONCE}(?:{names})")
@@ -123,13 +132,14 @@ class Chat:
             notice("the chat template knows no tools: it now writes them as text, and is saved that way")
             self.template = Template(TOOLS_AS_TEXT + self.template.source, self._variables)
             self.tokenizer.config["chat_template"] = self.template.source
-        pieces = []
-        for number, text in self.template.render(
-            Conversation(*map(self._escaped, conversation)), add_generation_prompt
-        ):
+        pieces, escaped = [], Conversation(*map(self._escaped, conversation))
+        for message in escaped.messages:
+            if message.pop("images", None) and self.gallery:
+                message["content"] = message["content"].replace(IMAGE, _PICTURE * self.gallery.config.image_tokens)
+        for number, text in self.template.render(escaped, add_generation_prompt):
             plain = [part.replace(_NONCE, "") for part in self._control.split(text)]
             if self.tokenizer.kind == "char":
-                self.tokenizer.encode("".join(plain))  # raises on an unknown character, which the copy would drop
+                self.tokenizer.encode("".join(plain).replace(_PICTURE, ""))  # the copy would drop an unknown character
             controls = [_NONCE + name for name in self._control.findall(text)]
             pieces.append((number, "".join(a + b for a, b in zip(plain, [*controls, ""], strict=True))))
         return pieces
@@ -138,11 +148,7 @@ class Chat:
         text, spans = "", {}
         for number, piece in self._pieces(conversation, add_generation_prompt=False):
             if number is not None and (controls := list(self._alias.finditer(piece))):
-                start = (
-                    len(os.path.commonprefix([piece, self._header]))
-                    if conversation.messages[number]["role"] == "assistant"
-                    else 0
-                )
+                start = len(os.path.commonprefix([piece, self._header]))
                 spans[number] = (len(text) + start, len(text) + controls[-1].end())
             text += piece
         replies = []
@@ -152,7 +158,17 @@ class Chat:
                 if start >= end:
                     raise UserError("the chat template does not write this reply followed by an end token")
                 replies.append((start, end, message.get("weight", 1.0)))
-        return Rendered(text, replies)
+        return Rendered(text, replies, self._images(conversation, text))
+
+    def _images(self, conversation: Conversation, text: str) -> list[range]:
+        paths = [path for message in conversation.messages for path in message.get("images", [])]
+        if paths and not self.gallery:
+            advice = "sft.py teaches it with --vision_tower=facebook/dinov2-small; --image_field= leaves them out"
+            raise UserError(f"this model reads no pictures ({advice})")
+        images = [self.gallery.ids(path) for path in paths] if self.gallery else []
+        if text.count(_PICTURE) != sum(map(len, images)):
+            raise UserError("the chat template does not write each picture once")
+        return images
 
     def encode(self, conversations: list[Rendered]) -> list[Encoded]:
         """Several at once, on all cores."""
@@ -165,10 +181,16 @@ class Chat:
                 first, last = np.searchsorted(ends, [start, end], side="right")
                 weights[first:last] = weight
                 turn_ends += [int(last)] * (weight > 0)
-            results.append(Encoded(self._real_ids[encoding.ids], weights, turn_ends))
+            ids = self._real_ids[encoding.ids]
+            ids[ids == FIRST_IMAGE_ID] = [id for image in rendered.images for id in image]
+            results.append(Encoded(ids, weights, turn_ends))
         return results
 
     def prompt(self, conversation: Conversation) -> list[int]:
         """The ids after which the model writes its reply."""
         text = "".join(piece for _, piece in self._pieces(conversation, add_generation_prompt=True))
-        return self.encode([Rendered(text, [])])[0].ids.tolist()
+        return self.encode([Rendered(text, [], self._images(conversation, text))])[0].ids.tolist()
+
+    def decode(self, ids: list[int]) -> str:
+        runs = itertools.groupby(ids, key=lambda id: id >= FIRST_IMAGE_ID)
+        return "".join(f"<{len([*run])} image tokens>" if shown else self.tokenizer.decode(run) for shown, run in runs)

@@ -5,16 +5,18 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from common.console import UserError, excerpt
 from common.records import Row
 from common.settings import BaseSettings
 
-Message = dict[str, Any]  # role and content; perhaps tool_calls, weight, name, tool_call_id, reasoning_content
+Message = dict[str, Any]  # role and content; perhaps tool_calls, images, weight, name, reasoning_content...
+IMAGE = "\ufdd1"  # where a picture stands in a content. Unicode keeps this code point out of texts
 
 ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
@@ -34,6 +36,8 @@ class FieldSettings(BaseSettings):
     prompt_field: str | None = None  # the user's text; None: instruction, prompt, question, query or input
     response_field: str | None = None  # the reply; None: output, response, answer or completion
     system_field: str | None = None  # the system prompt; None: system or system_prompt, where a row has one
+    image_field: str | None = None  # the path of a row's picture, or a list; None: image or images; "": none
+    image_dir: str | None = None  # where the paths of pictures start; None: at the data file's folder
 
 
 class Conversation(NamedTuple):
@@ -54,6 +58,7 @@ def parse(row: Row, cfg: FieldSettings, note: Callable[[str], None] = lambda wha
         if system and fields[system] and [message["role"] for message in messages[:1]] != ["system"]:
             messages.insert(0, {"role": "system", "content": _text(fields.pop(system), "system prompt")})
         tools = [_tool(tool) for tool in _list(fields.pop("tools", None) or fields.pop("functions", None), "tools")]
+        _place_images(messages, fields, cfg, Path(cfg.image_dir or row.folder).expanduser())
     except _Malformed as problem:
         raise UserError(f"{row.where}: {problem}: {excerpt(row.value, 160)}") from None
     row.valid_text(json.dumps([messages, tools], ensure_ascii=False, default=str))
@@ -64,6 +69,34 @@ def parse(row: Row, cfg: FieldSettings, note: Callable[[str], None] = lambda wha
     return Conversation(messages, tools or None)
 
 
+def user_turn(text: str, images: Sequence[str] = ()) -> Message:
+    return {"role": "user", "content": IMAGE * len(images) + text} | ({"images": list(images)} if images else {})
+
+
+def _place_images(messages: list[Message], fields: dict[str, Any], cfg: FieldSettings, folder: Path) -> None:
+    """Give each turn the paths of its pictures. The row's own fill its <image> marks, or open the first question."""
+    name = None if cfg.image_field == "" else _choose(fields, cfg.image_field, ("image", "images"))
+    value = fields.pop(name) if name else None
+    listed = _list(value, "images") if isinstance(value, list) or str(value).startswith('["') else [value]
+    paths = [path for path in (_text(item, "picture's path").strip() for item in listed) if path]
+    asking = [message for message in messages if message["role"] != "assistant"]
+    if paths and not any("images" in message for message in messages):
+        if not any("<image>" in message["content"] for message in asking):
+            for first in [message for message in asking if message["role"] == "user"][:1]:
+                first["content"] = "<image>" * len(paths) + first["content"]
+        for message in (message for message in asking if "<image>" in message["content"]):
+            message["images"] = [None] * message["content"].count("<image>")
+            message["content"] = message["content"].replace("<image>\n", IMAGE).replace("<image>", IMAGE)
+    showing = [message for message in messages if "images" in message]
+    if (places := sum(message["images"].count(None) for message in showing)) != len(paths):
+        raise _Malformed(f"it names {len(paths)} pictures, but has {places} places for them")
+    for message in showing:
+        names = [(path or paths.pop(0)).removeprefix("file://") for path in message["images"]]
+        if remote := [name for name in names if re.match(r"https?://|data:", name)]:
+            raise _Malformed(f"a picture must be a local file, not {excerpt(remote[0])}")
+        message["images"] = [str(folder / Path(name).expanduser()) for name in names]
+
+
 def parse_prompt(row: Row, cfg: FieldSettings, note: Callable[[str], None] = lambda what: None) -> Conversation:
     """The turns that a reply is to follow. Replies that the row has for them are left aside."""
     fields = lowered(row.fields())
@@ -72,7 +105,7 @@ def parse_prompt(row: Row, cfg: FieldSettings, note: Callable[[str], None] = lam
         cfg, fields = replace(cfg, response_field="no reply"), fields | {"no reply": []}
     elif not any(fields.get(name) for name in ((cfg.messages_field or "").lower(), *TURNS)):
         raise UserError(f"{row.where}: no prompt (--prompt_field names its field): {excerpt(row.value, 160)}")
-    conversation = parse(Row(row.where, fields), cfg, note)
+    conversation = parse(row._replace(value=fields), cfg, note)
     while conversation.messages and conversation.messages[-1]["role"] == "assistant":
         note("the reply at the end of a prompt is left out")
         conversation.messages.pop()
@@ -90,12 +123,12 @@ def parse_pair(row: Row, cfg: FieldSettings, note: Callable[[str], None]) -> lis
         start = os.path.commonprefix(sides)  # both texts begin with the prompt, up to a word's end if there is one
         has_prompt = fields["prompt"] = start[: max(start.rfind(" "), start.rfind("\n"), 0)] or start
         sides = [side[len(has_prompt) :] for side in sides]
-    context, tools = parse_prompt(Row(row.where, fields), cfg, note) if has_prompt else ([], None)
+    context, tools = parse_prompt(row._replace(value=fields), cfg, note) if has_prompt else ([], None)
 
     pair = []
     for side in sides:
         rest = {} if has_prompt else fields  # its system prompt and tools
-        turns, own_tools = parse(Row(row.where, rest | {"prompt": [], "response": side}), FieldSettings(), note)
+        turns, own_tools = parse(row._replace(value=rest | {"prompt": [], "response": side}), FieldSettings(), note)
         repeats_prompt = any(turn["role"] != "assistant" and turn in context[-1:] for turn in turns)
         opening = [turn for turn in context if turn["role"] == "system" and turn not in turns]
         pair.append(Conversation(copy.deepcopy(opening if repeats_prompt else context) + turns, tools or own_tools))
@@ -153,7 +186,7 @@ def _as_turns(value: Any, role: str) -> list[Message]:
         value = [value]
     if isinstance(value, list) and all(isinstance(turn, dict) and "type" not in turn for turn in value):
         return [_message(turn) for turn in value]
-    return [{"role": role, "content": _text(value, f"{role}'s text")}]
+    return [{"role": role} | _content(value, role, f"{role}'s text")]
 
 
 def _message(turn: Any) -> Message:
@@ -172,7 +205,7 @@ def _message(turn: Any) -> Message:
     if ROLES[speaker] == "tool" and isinstance(content, dict | list) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False)
 
-    message: Message = {"role": ROLES[speaker], "content": _text(content, "content")}
+    message: Message = {"role": ROLES[speaker]} | _content(content, ROLES[speaker], "content")
     message |= {key: _text(turn[key], key) for key in ("name", "tool_call_id", "reasoning_content") if turn.get(key)}
     if calls := _list(calls, "tool_calls"):
         message["tool_calls"] = [_call(call) for call in calls]
@@ -186,6 +219,19 @@ def _message(turn: Any) -> Message:
 def _are_parts(value: Any) -> bool:
     """OpenAI's other form of content."""
     return isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)
+
+
+def _content(value: Any, role: str, what: str) -> Message:
+    """The text and, of parts that are pictures, the paths: None for one that the row lists elsewhere."""
+    if not _are_parts(value) or role == "assistant":
+        return {"content": _text(value, what)}
+    texts, paths = [], []
+    for part in value:
+        if shows := part["type"] in ("image", "image_url", "input_image"):
+            path = next(filter(None, map(part.get, ("image", "image_url", "path", "url"))), None)
+            paths.append(_text(path.get("url") if isinstance(path, dict) else path, "picture's path") or None)
+        texts.append(IMAGE if shows else _text([part], what))
+    return {"content": "".join(texts)} | ({"images": paths} if paths else {})
 
 
 def _text(value: Any, what: str) -> str:

@@ -29,7 +29,7 @@ class Critic(nn.Module):
 
     def forward(self, inputs: Tensor, targets: Tensor, positions: Tensor, measure: Any = None) -> tuple[Tensor, Tensor]:
         """The value (B, T, 1) of the text before each target, and the summed balance loss."""
-        x, routings = self.model(inputs, positions, None)
+        x, routings = self.model(self.model.embed_tokens(inputs).float(), positions, None)
         balance = balance_loss(torch.stack(routings), targets, positions) if routings else x.new_zeros(())
         return self.score(x).float().clone(), balance  # FSDP cannot hook a view
 

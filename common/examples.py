@@ -5,7 +5,8 @@ import itertools
 import math
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -13,10 +14,11 @@ import numpy as np
 
 from common import conversations, records
 from common.chat import Chat, Encoded, Rendered
-from common.console import UserError, excerpt, notice, progress
+from common.console import UserError, notice, progress
 from common.conversations import Conversation
 from common.records import Row
 from common.settings import BaseSettings
+from model_vision import FIRST_IMAGE_ID
 
 RowSource = str | list[str] | Callable[[], Iterable[dict]] | None
 
@@ -44,7 +46,7 @@ class ExampleSettings(conversations.FieldSettings):
     LIMITS: ClassVar[dict] = {"seq_len": (2, math.inf)}
 
 
-def rows_of(data: RowSource) -> Iterator[Row]:
+def rows_of(data: RowSource, header_names: Set[str] | None = None) -> Iterator[Row]:
     """The rows of files, or those that a function in a config file makes."""
     if callable(data):
         yield from (Row(f"{name_of(data)}, row {number}", row) for number, row in enumerate(data(), start=1))
@@ -56,11 +58,44 @@ def rows_of(data: RowSource) -> Iterator[Row]:
         notice(records.describe_passed(passed))
     for path in paths:
         if path not in passed:
-            yield from records.read_rows(path)
+            yield from (row._replace(folder=path.parent) for row in records.read_rows(path, header_names))
 
 
 def name_of(data: RowSource) -> str:
     return f"{data.__name__}()" if callable(data) else ", ".join(records.as_list(data))
+
+
+class Tally:
+    """What happened to the rows that were not taken as they are."""
+
+    def __init__(self) -> None:
+        self.rows_read = 0
+        self.notes: Counter[str] = Counter()
+        self._first_place: dict[str, str] = {}
+        self._last_place: dict[str, str] = {}
+
+    def note(self, what: str, where: str) -> None:
+        if self._last_place.get(what) != where:  # both sides of a pair count once
+            self.notes[what] += 1
+        self._first_place.setdefault(what, where)
+        self._last_place[what] = where
+
+    @contextmanager
+    def reading(self, skip_bad_rows: bool) -> Iterator[None]:
+        """One row."""
+        self.rows_read += 1
+        try:
+            yield
+        except UserError as error:
+            if not skip_bad_rows:
+                raise UserError(f"{error}\nMend the row, or set --skip_bad_rows") from error
+            self.note("dropped, malformed", str(error))
+
+    def report(self, name: str, more: str = "") -> str:
+        cut, dropped = (sum(n for what, n in self.notes.items() if what.startswith(x)) for x in ("trunc", "drop"))
+        summary = f"{name}: {self.rows_read:,} rows read, {cut:,} truncated, {dropped:,} dropped{more}"
+        details = [f"  {count:,} x {what} (first: {self._first_place[what]})" for what, count in self.notes.items()]
+        return "\n".join([summary, *details])
 
 
 class Examples:
@@ -70,22 +105,20 @@ class Examples:
 
     def __init__(self, rows: Iterator[Row], name: str, chat: Chat, cfg: ExampleSettings) -> None:
         self.name, self.chat, self.cfg = name, chat, cfg
-        self.rows_read = 0
-        self.notes: Counter[str] = Counter()  # what happened to rows that were not taken as they are
-        self._first_place: dict[str, str] = {}
-        self._last_place: dict[str, str] = {}
+        self.tally = Tally()
         self._digest = hashlib.sha256()
         self._first: Encoded | None = None
         ids, weights, ends = array("B"), array("B"), array("q", [0])
+        dtype = np.uint32 if chat.gallery else chat.tokenizer.dtype
         rendered = self._render(progress("reading", None, iterable=rows, unit=" rows"))
         while group := list(itertools.islice(rendered, 64)):
             encoded = iter(chat.encode([one for _, sequences in group for one in sequences]))
             for row, sequences in group:
                 for example, length in self._fit_row(row, [next(encoded) for _ in sequences]):
-                    ids.frombytes(example.ids[:length].astype(chat.tokenizer.dtype).tobytes())
+                    ids.frombytes(example.ids[:length].astype(dtype).tobytes())
                     weights.frombytes(example.weights[:length].tobytes())
                     ends.append(ends[-1] + length)
-        self.ids, self.weights = np.frombuffer(ids, chat.tokenizer.dtype), np.frombuffer(weights, np.float16)
+        self.ids, self.weights = np.frombuffer(ids, dtype), np.frombuffer(weights, np.float16)
         self.ends = np.frombuffer(ends, np.int64)
         self.lengths = np.diff(self.ends)
         self.fingerprint = self._digest.hexdigest()[:16]  # of the conversations: a template may print today's date
@@ -100,44 +133,33 @@ class Examples:
         borders = self.ends[index * self.SEQUENCES :][: self.SEQUENCES + 1]
         return [(self.ids[start:end], self.weights[start:end]) for start, end in itertools.pairwise(borders)]
 
-    def _note(self, what: str, where: str) -> None:
-        if self._last_place.get(what) != where:  # both sides of a pair count once
-            self.notes[what] += 1
-        self._first_place.setdefault(what, where)
-        self._last_place[what] = where
-
     def _render(self, rows: Iterable[Row]) -> Iterator[tuple[Row, list[Rendered]]]:
         for row in rows:
-            self.rows_read += 1
-            try:
+            with self.tally.reading(self.cfg.skip_bad_rows):
                 yield row, [self._render_one(row, conversation) for conversation in self._parse(row)]
-            except UserError as error:
-                if not self.cfg.skip_bad_rows:
-                    raise UserError(f"{error}\nMend the row, or set --skip_bad_rows") from error
-                self._note("dropped, malformed", str(error))
 
     def _parse(self, row: Row) -> list[Conversation]:
-        conversation = conversations.parse(row, self.cfg, lambda what: self._note(what, row.where))
+        conversation = conversations.parse(row, self.cfg, lambda what: self.tally.note(what, row.where))
         if not conversation.messages:
-            self._note("dropped, no turns", row.where)
+            self.tally.note("dropped, no turns", row.where)
         return [conversation] if conversation.messages else []
 
     def _render_one(self, row: Row, conversation: Conversation) -> Rendered:
         messages = conversation.messages
-        self._digest.update(repr(conversation).encode())
+        unnamed = [message | {"images": None} for message in messages]  # pictures count by their content
+        self._digest.update(repr((unnamed, conversation.tools)).encode())
         replies = [message for message in messages if message["role"] == "assistant"]
         for reply in replies:
             if not (reply["content"].strip() or "tool_calls" in reply):
                 reply["weight"] = 0.0  # it would teach the model to say nothing
         while replies and messages[-1] is not replies[-1]:
-            self._note("turns after the last reply ignored", row.where)
+            self.tally.note("turns after the last reply ignored", row.where)
             messages.pop()
-        try:
+        with row.named_in_errors():
             rendered = self.chat.render(conversation)
-        except UserError as error:
-            raise UserError(f"{row.where}: {error}: {excerpt(row.value, 160)}") from error
+        self._digest.update(repr(rendered.images).encode())
         if not rendered.shows(conversation):
-            self._note("the chat template leaves out some of the text, such as earlier reasoning", row.where)
+            self.tally.note("the chat template leaves out some of the text, such as earlier reasoning", row.where)
         return rendered
 
     def _fit_row(self, row: Row, examples: list[Encoded]) -> list[tuple[Encoded, int]]:
@@ -146,13 +168,13 @@ class Examples:
         fits = [self._fit(example) for example in examples]
         length, what = min(fits, key=lambda fit: (fit[0] > 0, not fit[1]), default=(0, ""))  # the worst outcome
         if what:
-            self._note(what, f"{row.where}, of {max(len(example.ids) for example in examples):,} tokens")
+            self.tally.note(what, f"{row.where}, of {max(len(example.ids) for example in examples):,} tokens")
         return [(example, fit[0]) for example, fit in zip(examples, fits, strict=True)] if length else []
 
     def _fit(self, example: Encoded) -> tuple[int, str]:
         limit, wanted = self.cfg.seq_len, example.turn_ends[-1] if example.turn_ends else 0
         if not self.cfg.mask_prompt:
-            example.weights[:], wanted = 1, len(example.ids)
+            example.weights[:], wanted = example.ids < FIRST_IMAGE_ID, len(example.ids)
         example.weights[:1] = 0  # nothing predicts the first token
         if not example.weights.any():
             return 0, "dropped, no reply, or only empty ones or ones of weight 0"
@@ -165,12 +187,8 @@ class Examples:
         return 0, f"dropped, the prompt alone fills seq_len={limit}"
 
     def report(self) -> str:
-        cut, dropped = (sum(n for what, n in self.notes.items() if what.startswith(x)) for x in ("trunc", "drop"))
         share = np.count_nonzero(self.weights) / max(1, len(self.ids))
-        summary = f"{self.name}: {self.rows_read:,} rows read, {cut:,} truncated, {dropped:,} dropped; "
-        summary += f"{len(self.ids):,} tokens, {share:.1%} of them supervised"
-        details = [f"  {count:,} x {what} (first: {self._first_place[what]})" for what, count in self.notes.items()]
-        return "\n".join([summary, *details])
+        return self.tally.report(self.name, f"; {len(self.ids):,} tokens, {share:.1%} of them supervised")
 
     def preview(self, count: int) -> str:
         numbered = ((index + 1, tokens) for index in range(min(count, len(self))) for tokens in self[index])
@@ -179,7 +197,7 @@ class Examples:
     def marked(self, ids: np.ndarray, weights: np.ndarray, limit: int | None = None) -> str:
         """An example's text, with the trained tokens in double brackets."""
         runs = itertools.groupby(zip(ids[:limit].tolist(), weights > 0, strict=False), key=lambda pair: pair[1])
-        texts = ((trained, self.chat.tokenizer.decode(id for id, _ in run)) for trained, run in runs)
+        texts = ((trained, self.chat.decode([id for id, _ in run])) for trained, run in runs)
         return "".join(f"[[{text}]]" if trained else text for trained, text in texts)
 
 
@@ -189,13 +207,13 @@ class Pairs(Examples):
     SEQUENCES = 2
 
     def _parse(self, row: Row) -> list[Conversation]:
-        chosen, rejected = conversations.parse_pair(row, self.cfg, lambda what: self._note(what, row.where))
+        chosen, rejected = conversations.parse_pair(row, self.cfg, lambda what: self.tally.note(what, row.where))
         if chosen == rejected:
-            self._note("dropped, chosen and rejected are the same", row.where)
+            self.tally.note("dropped, chosen and rejected are the same", row.where)
         return [] if chosen == rejected else [chosen, rejected]
 
     def _fit_row(self, row: Row, examples: list[Encoded]) -> list[tuple[Encoded, int]]:
-        if examples and np.array_equal(*(example.ids[: self.cfg.seq_len] for example in examples)):
-            self._note(f"dropped, chosen and rejected are the same within seq_len={self.cfg.seq_len}", row.where)
+        if examples and np.array_equal(examples[0].ids[: self.cfg.seq_len], examples[1].ids[: self.cfg.seq_len]):
+            self.tally.note(f"dropped, chosen and rejected are the same within seq_len={self.cfg.seq_len}", row.where)
             return []
         return super()._fit_row(row, examples)

@@ -1,6 +1,8 @@
 """Model folders, in Hugging Face's format: transformers opens ours, and we open Llama's and Qwen's."""
 
+import re
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +14,10 @@ from common.console import UserError, notice
 from common.parallel import World, evaluating
 from common.tokenizer import Tokenizer
 from model import ModelConfig, Transformer
+from model_t5 import T5, T5Config
+from model_vision import VisionConfig, VisionLanguageModel
+
+VISION_NAMES = ("vision_tower", "image_tokens", "feature_dim")
 
 
 class Stored(NamedTuple):
@@ -30,8 +36,8 @@ class Stored(NamedTuple):
         return files.digest([tensors.read(stored[name], name).flatten()[:64].tolist() for name in names])
 
 
-def find(name: str) -> Stored:
-    """A model folder or hub id. Of an unfinished run, its newest checkpoint."""
+def find(name: str, t5: bool | None = False) -> Stored:
+    """A model folder or hub id. Of an unfinished run, its newest checkpoint. With `t5` None, any kind will do."""
     folder = hub.locate(name, weights=True)
     if (folder / "final/config.json").exists() and not (folder / "config.json").exists():
         folder = folder / "final"
@@ -45,6 +51,12 @@ def find(name: str) -> Stored:
         files.read_versioned(folder / "flatlm.json")
     spec = files.read_json(folder / "config.json")
     config = hf_config.from_hf(spec, folder / "config.json")
+    if t5 is not None and t5 != isinstance(config, T5Config):
+        kind, script = ("a decoder", "sft.py") if t5 else ("an encoder-decoder", "seq2seq.py")
+        raise UserError(f"{name} is {kind}, which this script does not take. {script} trains it")
+    if (folder / "vision.json").exists():
+        vision = files.read_versioned(folder / "vision.json")
+        config = VisionConfig(**asdict(config), **{name: vision[name] for name in VISION_NAMES})
     tokenizer = Tokenizer.load(str(folder))
     tokenizer.name = name
     if tokenizer.size > config.vocab_size:
@@ -65,20 +77,26 @@ class _SkipInit(torch.overrides.TorchFunctionMode):
         return target if fills and isinstance(target, nn.Parameter) else func(*args, **kwargs or {})
 
 
-def blank(config: ModelConfig) -> Transformer:
+def new(config: Any) -> Any:
+    return {T5Config: T5, VisionConfig: VisionLanguageModel}.get(type(config), Transformer)(config)
+
+
+def blank(config: ModelConfig) -> Any:
     """A model whose weights are still to be read. Memory that was never written to costs nothing."""
     with _SkipInit():
-        return Transformer(config)
+        return new(config)
 
 
 def weights(model: nn.Module) -> dict[str, Tensor]:
-    """What a model stores. A tied weight stands once, under its first name."""
+    """What model.safetensors holds. A tied weight stands once, under its first name."""
     unique = {id(tensor): (name, tensor) for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
-    return {name: tensor for name, tensor in reversed(unique.values()) if "lora_" not in name}
+    return {name: tensor for name, tensor in reversed(unique.values()) if not re.search(r"lora_|^projector\.", name)}
 
 
 def load_weights(model: nn.Module, folder: Path) -> None:
     tensors.load(folder, "model", weights(model), may_have=model.state_dict())
+    if isinstance(model, VisionLanguageModel) and (folder / "vision.json").exists():
+        tensors.load(folder, "projector", model.projector.state_dict(keep_vars=True))
 
 
 def fill(model: Transformer, stored: Stored) -> None:
@@ -91,9 +109,9 @@ def fill(model: Transformer, stored: Stored) -> None:
             notice(f"warning: {stored.folder} gives other logits than when it was saved. Has model.py changed since?")
 
 
-def load(name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> tuple[Transformer, Tokenizer]:
-    """A model to use, not to train. In half precision it needs autocast."""
-    stored = find(name)
+def load(name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> tuple[Any, Tokenizer]:
+    """A model of any kind to use, not to train. In half precision it needs autocast."""
+    stored = find(name, t5=None)
     model = blank(stored.config)
     for parameter in model.parameters():
         parameter.data = torch.empty_like(parameter, device=device, dtype=dtype)
@@ -107,7 +125,7 @@ def save_weights(folder: Path | None, model: nn.Module) -> None:
 
 
 def save(folder: Path | None, model: Transformer, tokenizer: Tokenizer) -> None:
-    """Under LoRA: the merged model, with the adapter beside it.
+    """Under LoRA: the merged model, with the adapter beside it. A projector stands beside its language model too.
 
     Every process must call it; all but the one that writes pass None.
     """
@@ -116,13 +134,19 @@ def save(folder: Path | None, model: Transformer, tokenizer: Tokenizer) -> None:
     save_weights(folder, model)
     if lora.attached(model):
         lora.save_adapter(folder and folder / "adapter", model)
+    if isinstance(model, VisionLanguageModel):
+        tensors.save(folder, "projector", model.projector.state_dict(keep_vars=True).items())
+        if folder:
+            files.write_versioned(folder / "vision.json", {name: getattr(model.config, name) for name in VISION_NAMES})
     probe = {"probe_logits": _probe(model).tolist(), "probe_tolerance": _tolerance(model)}
     if not folder:
         return
     tokenizer.save(folder)
     ids = {"bos_token_id": next(iter(tokenizer.prefix), None), "eos_token_id": tokenizer.eos_id}
+    if isinstance(model.config, T5Config):
+        ids |= dict.fromkeys(["decoder_start_token_id", "pad_token_id"], model.config.start_id)
     files.write_json(folder / "config.json", hf_config.to_hf(model.config) | ids | {"torch_dtype": "float32"})
-    stops = {"eos_token_id": sorted(tokenizer.stop_ids), "pad_token_id": tokenizer.eos_id}
+    stops = {"eos_token_id": sorted(tokenizer.stop_ids), "pad_token_id": ids.get("pad_token_id", tokenizer.eos_id)}
     files.write_json(folder / "generation_config.json", ids | stops)
     files.write_versioned(folder / "flatlm.json", probe)
 
@@ -144,4 +168,4 @@ def _probe(model: Transformer) -> Tensor:
     world = World(plan.device if plan else model.lm_head.weight.device, dtype)
     inputs = torch.arange(8, device=world.device)[None] * 37 % model.config.vocab_size
     with evaluating(model), world.autocast():
-        return model(inputs)[0, -2:, :16].float().cpu()
+        return model(inputs, **{"sources": inputs} if isinstance(model, T5) else {})[0, -2:, :16].float().cpu()

@@ -1,11 +1,13 @@
-"""Translating between our `ModelConfig` and the `config.json` of Llama and Qwen."""
+"""Translating between our `ModelConfig` and the `config.json` of Llama, Qwen and T5."""
 
 import dataclasses
 from pathlib import Path
 from typing import Any
 
+from common import tensors
 from common.console import UserError
 from model import Architecture, ModelConfig
+from model_t5 import T5Config
 
 CLASSES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe", "flatlm": "Flatlm"}
 NAMES = {  # ours, and theirs
@@ -34,6 +36,22 @@ FIXED = {  # settings of theirs for which model.py has only this value
     "mlp_only_layers": [],
 }
 LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+T5_NAMES = {
+    "vocab_size": "vocab_size",
+    "seq_len": "n_positions",
+    "dim": "d_model",
+    "n_layer": "num_layers",
+    "n_decoder_layer": "num_decoder_layers",
+    "n_head": "num_heads",
+    "head_dim": "d_kv",
+    "hidden_dim": "d_ff",
+    "tie_embeddings": "tie_word_embeddings",
+    "scale_output": "scale_decoder_outputs",
+    "norm_eps": "layer_norm_epsilon",
+    "n_buckets": "relative_attention_num_buckets",
+    "max_distance": "relative_attention_max_distance",
+    "start_id": "decoder_start_token_id",
+}
 
 
 def _own_fields() -> list[dataclasses.Field]:
@@ -44,6 +62,8 @@ def _own_fields() -> list[dataclasses.Field]:
 
 def model_type(config: ModelConfig) -> str:
     """The stock model that computes the same, or `flatlm`, which other tools refuse."""
+    if isinstance(config, T5Config):
+        return "t5"
     extras = [field for field in _own_fields() if field.name not in ("qk_norm", "qkv_bias")]
     if any(getattr(config, field.name) != field.default for field in extras):
         return "flatlm"
@@ -54,13 +74,17 @@ def model_type(config: ModelConfig) -> str:
 
 def to_hf(config: ModelConfig) -> dict[str, Any]:
     kind = model_type(config)
+    if isinstance(config, T5Config):
+        spec: dict[str, Any] = {"architectures": ["T5ForConditionalGeneration"], "model_type": kind}
+        spec |= {"feed_forward_proj": "gated-gelu" if config.gated else "relu", "is_encoder_decoder": True}
+        return spec | {theirs: getattr(config, ours) for ours, theirs in T5_NAMES.items()}
     spec = {"architectures": [f"{CLASSES[kind]}ForCausalLM"], "model_type": kind, "hidden_act": "silu"}
     spec |= {theirs: getattr(config, ours) for ours, theirs in NAMES.items()}
     if config.rope_scaling:
-        spec["rope_scaling"] = {"rope_type": "llama3", **config.rope_scaling}  # type: ignore[assignment]
+        spec["rope_scaling"] = {"rope_type": "llama3", **config.rope_scaling}
     if config.n_experts:
         spec |= {theirs: getattr(config, ours) for ours, theirs in MOE_NAMES.items()}
-        spec |= {"moe_intermediate_size": config.hidden_dim, "norm_topk_prob": config.experts_per_token > 1}  # type: ignore[dict-item]
+        spec |= {"moe_intermediate_size": config.hidden_dim, "norm_topk_prob": config.experts_per_token > 1}
     if kind == "flatlm":
         spec |= {field.name: getattr(config, field.name) for field in _own_fields()}
     return spec
@@ -71,8 +95,12 @@ def from_hf(spec: dict[str, Any], origin: Path) -> ModelConfig:
         return UserError(f"{origin}: {name}={value!r} is not supported")
 
     kind = spec.get("model_type")
-    if kind not in CLASSES:
-        raise UserError(f"{refuse('model_type', kind)}; it must be one of {', '.join(CLASSES)}")
+    if kind not in (*CLASSES, "t5"):
+        raise UserError(f"{refuse('model_type', kind)}; it must be one of {', '.join(CLASSES)}, t5")
+    if kind == "t5":
+        if (feed_forward := spec.get("feed_forward_proj", "relu")) not in ("relu", "gated-gelu"):
+            raise refuse("feed_forward_proj", feed_forward)
+        return _t5_from_hf(spec, origin)
     # transformers 4 has rope_theta and rope_scaling; transformers 5 has both in rope_parameters.
     rope = (spec.get("rope_parameters") or {}) | (spec.get("rope_scaling") or {})
     spec = spec | {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
@@ -98,6 +126,22 @@ def from_hf(spec: dict[str, Any], origin: Path) -> ModelConfig:
                 raise refuse(f"num_experts_per_tok={top_k} with norm_topk_prob", top_k == 1)
         return ModelConfig(**values)
     except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{origin} is incomplete or inconsistent: {error}") from error
+
+
+def _t5_from_hf(spec: dict[str, Any], origin: Path) -> T5Config:
+    values: dict[str, Any] = {
+        "seq_len": 512,
+        "n_decoder_layer": spec.get("num_layers"),
+        "gated": "gated" in spec.get("feed_forward_proj", ""),
+    }
+    values |= {"scale_output": spec.get("tie_word_embeddings", True)}
+    values |= {ours: spec[theirs] for ours, theirs in T5_NAMES.items() if spec.get(theirs) is not None}
+    # transformers 5 calls every T5 tied, so only the weights tell.
+    values["tie_embeddings"] = values["scale_output"] or "lm_head.weight" not in tensors.index(origin.parent, "model")
+    try:
+        return T5Config(**values)
+    except (TypeError, ValueError) as error:
         raise UserError(f"{origin} is incomplete or inconsistent: {error}") from error
 
 

@@ -87,9 +87,8 @@ class LoraLinear(Frozen):
         y = super().forward(x)
         if not self.enabled:
             return y
-        return torch.addmm(y.flatten(0, -2), x.flatten(0, -2) @ self.lora_A.T, self.lora_B.T, alpha=self.scale).view_as(
-            y
-        )
+        narrow = x.flatten(0, -2) @ self.lora_A.T
+        return torch.addmm(y.flatten(0, -2), narrow, self.lora_B.T, alpha=self.scale).view_as(y)
 
     def delta(self, adapter: dict[str, Tensor]) -> Tensor:
         return self.scale * adapter["lora_B"] @ adapter["lora_A"]
@@ -117,8 +116,9 @@ class TokenRows(Frozen):
 
 def adapt_layers(model: Any, cfg: LoraSettings, base_dtype: torch.dtype) -> None:
     """Freeze a model whose weights are still to be read, and give its blocks adapters."""
-    for parameter in model.requires_grad_(False).parameters():
-        if parameter.ndim == 2:
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name.startswith("projector."))
+        if parameter.ndim == 2 and not parameter.requires_grad:
             parameter.data = torch.empty_like(parameter, dtype=base_dtype)
     layers = {name: module for name, module in model.model.named_modules() if isinstance(module, nn.Linear)}
     kinds = {name.rpartition(".")[2] for name in layers}

@@ -6,6 +6,7 @@ They do not build on `torch.optim`, whose first use imports the compiler: over a
 """
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -49,6 +50,7 @@ class OptimizerSettings(BaseSettings):
     weight_decay: float | None = None  # on matrices only; None: by optimizer
     adamw_lr_ratio: float = 0.25  # muon: the rate of the head, norms, biases and routers, as a share of lr
     embedding_lr_ratio: float | None = None  # the rate of an untied embedding, as a multiple of lr; None: by optimizer
+    projector_lr: float = 1e-3  # the peak rate of a vision model's projector, which AdamW trains
     grad_clip: float = 1.0  # largest gradient norm; 0: no clipping
 
     LR_SHARE: ClassVar[float] = 1.0  # of the default rate, for stages that must move gently
@@ -179,12 +181,16 @@ def make_optimizer(model: Any, cfg: OptimizerSettings, fine_tuning: bool = False
     params = dict(model.named_parameters())
     groups = defaultdict(list)
     for name, param in params.items():
-        in_block = ".layers." in name and param.ndim == 2 and not name.endswith(".gate.weight")
+        in_block = re.search(r"\.(layers|block)\.", name) and param.ndim == 2 and not re.search(r"gate\.|_bias", name)
         rule, ratio = ("adamw", cfg.adamw_lr_ratio) if cfg.optimizer == "muon" and not in_block else (cfg.optimizer, 1)
-        if "embed_tokens" in name and "lm_head.weight" in params:
-            ratio = embedding_ratio  # its entries start at size 1, and each is used seldom
+        if re.search(r"^shared\.|_bias", name) or ("embed_tokens" in name and "lm_head.weight" in params):
+            ratio = embedding_ratio  # a table whose entries start at size 1
+        elif name.endswith(".q.weight"):
+            ratio *= model.config.head_dim**-0.5  # T5 keeps the attention's scale in these weights
         # Dividing by the ratio makes all matrices shrink by the same lr * weight_decay a step.
-        decay = weight_decay / ratio if param.ndim >= 2 and ratio else 0.0
+        decay = weight_decay / ratio if param.ndim >= 2 and ratio and "_bias" not in name else 0.0
+        if name.startswith("projector."):
+            rule, ratio, decay = "adamw", cfg.projector_lr / (lr or math.inf), 0.0
         if param.requires_grad:
             groups[rule, ratio, decay].append(param)
     param_groups = [

@@ -229,9 +229,9 @@ def _compile_blocks(model: Any) -> nn.Module:
 
     def when_training(block: nn.Module) -> Callable:
         eager, compiled = block.forward, torch.compile(block.forward)
-        return lambda x, layout: (compiled if block.training and layout.lengths is None else eager)(x, layout)
+        return lambda *args: (compiled if block.training and not getattr(args[1], "lengths", None) else eager)(*args)
 
-    for block in model.model.layers:
+    for block in sharding.blocks(model):
         block.forward = when_training(block)
     return model
 

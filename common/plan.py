@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from common import build, hf
+from common import build, hf, sharding
 from common.console import UserError, say
 from common.optim import make_optimizer
 from common.packing import PackSettings
@@ -51,8 +51,8 @@ class Plan:
         kept: float = (
             sum(parameter.nbytes for parameter in self.model.parameters()) + 4 * self.trained + self.state_bytes
         )
-        block = sum(parameter.numel() for parameter in self.model.model.layers[0].parameters())
-        outer, head = self.parameters - config.n_layer * block, config.vocab_size * config.dim
+        blocks = [sum(parameter.numel() for parameter in one.parameters()) for one in sharding.blocks(self.model)]
+        block, outer, head = max(blocks), self.parameters - sum(blocks), config.vocab_size * config.dim
         learning = self.trained / self.parameters
         if cfg.zero_stage == 0:  # autocast keeps a copy of what it casts; a gradient is made before it is added
             working = self.trained * width * (width < 4) + 4 * head * learning * (1 + config.tie_embeddings)
@@ -129,7 +129,7 @@ class Plan:
         rows = min(cfg.micro_batch_size or math.inf, math.ceil(copies * cfg.batch_size / self.world.size))
         tokens = int(min(rows * self.data.longest, max(limit, self.data.longest)))
         trained = f" ({self.trained:,} trained)" if self.trained < self.parameters else ""
-        shape = f"{config.n_layer} layers of width {config.dim}, context {config.seq_len:,}"
+        shape = f"{len(sharding.blocks(self.model))} layers of width {config.dim}, context {config.seq_len:,}"
         shape += f", {config.experts_per_token} of {config.n_experts} experts" if config.n_experts else ""
         length = f"{cfg.max_minutes:g} minutes" if cfg.max_minutes else f"{self.total_steps:,} steps"
         rate = f"{cfg.optimizer} at {self.optimizer.peak_lr:.3g}, {cfg.schedule} schedule"

@@ -9,7 +9,7 @@ import mimetypes
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -26,6 +26,7 @@ _TYPES = mimetypes.MimeTypes()  # Python's own table: a system's may call TypeSc
 class Row(NamedTuple):
     where: str  # the file and line
     value: Any  # usually a dict of fields; a UserError where the row cannot be parsed
+    folder: Path = Path()  # of its file
 
     def fields(self) -> dict[str, Any]:
         if isinstance(self.value, UserError):
@@ -43,6 +44,13 @@ class Row(NamedTuple):
             if key.strip().lower() == name.lower():
                 return value
         raise UserError(f"{self.where}: no field '{name}'; it has {excerpt(list(fields), 200)}")
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            raise UserError(f"{self.where}: {error}: {excerpt(self.value, 160)}") from error
 
     def valid_text(self, text: str) -> str:
         try:
@@ -147,12 +155,13 @@ def read_text(path: Path) -> Iterator[str]:
             yield block
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    """The rows of a table, without the blank ones."""
+def read_rows(path: Path, header_names: Set[str] | None = None) -> Iterator[Row]:
+    """The rows of a table, without the blank ones. A CSV's first row is data if it has none of `header_names`."""
     if suffix(path) not in TABLES:
         raise UserError(f"{path}: expected a table, named {', '.join(sorted(TABLES))}")
-    readers = {".json": _json_rows, ".csv": _csv_rows, ".tsv": _csv_rows, ".parquet": _parquet_rows}
-    return readers.get(suffix(path), _jsonl_rows)(path)
+    if suffix(path) in (".csv", ".tsv"):
+        return _csv_rows(path, header_names)
+    return {".json": _json_rows, ".parquet": _parquet_rows}.get(suffix(path), _jsonl_rows)(path)
 
 
 def _lines(file: IO[str], path: Path) -> Iterator[str]:
@@ -205,22 +214,39 @@ def _json_rows(path: Path) -> Iterator[Row]:
             line, position = line + text.count("\n", position, end), end
 
 
-def _csv_rows(path: Path) -> Iterator[Row]:
+def _quotes_are_text(path: Path) -> bool:
+    """A TSV file that quotes nothing has equally many tabs in each line, and quotes that enclose no cell."""
+    tabs, stray = set(), False
+    with _open(path) as file:
+        for line in filter(str.strip, _lines(file, path)):
+            tabs.add(line.count("\t"))
+            cells = line.removesuffix("\n").split("\t") if '"' in line else []
+            stray |= any(cell[:1] == '"' and not re.fullmatch('("[^"]*")+', cell) for cell in cells)
+    return stray and len(tabs) == 1 and tabs != {0}
+
+
+def _csv_rows(path: Path, header_names: Set[str] | None) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW)
     with _open(path) as file:
         # The header's words hold no separator, so it shows the file's more surely than the rows do.
         first = next((line for line in _lines(file, path) if line.strip()), "")
     unquoted = re.sub('"[^"]*"', '""', first)
-    separator = max("\t,;|" if suffix(path) == ".tsv" else ",;\t|", key=unquoted.count)
+    separator = "\t" if "\t" in unquoted else max("\t,;|" if suffix(path) == ".tsv" else ",;|", key=unquoted.count)
+    quoting: Any = csv.QUOTE_NONE if separator == "\t" and _quotes_are_text(path) else csv.QUOTE_MINIMAL
     padded = f"{separator} " in unquoted  # under `id, text`, a space after the separator is layout
     with _open(path) as file:
-        reader = csv.reader(_lines(file, path), delimiter=separator, skipinitialspace=padded, strict=True)
+        reader = csv.reader(
+            _lines(file, path), delimiter=separator, quoting=quoting, skipinitialspace=padded, strict=True
+        )
         header: list[str] = []
         where = f"{path}, line 1"
         try:
             for cells in reader:
                 if not "".join(cells).strip() or (not header and cells[0].lower() == "sep="):  # Excel's hint
                     pass
+                elif not header and header_names and header_names.isdisjoint(cell.strip().lower() for cell in cells):
+                    header = [str(number + 1) for number in range(len(cells))]
+                    yield Row(where, dict(zip(header, cells, strict=True)))
                 elif not header:
                     header = [cell.strip() for cell in cells]
                     if any(name and header.count(name) > 1 for name in header):

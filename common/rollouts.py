@@ -143,7 +143,8 @@ class Prompts:
             for key in columns
             if key.strip().lower() == name.lower() and columns[key] not in (None, "", [])
         )
-        return Prompt(columns.pop(name), self.chat.prompt(conversation), columns)
+        with row.named_in_errors():
+            return Prompt(columns.pop(name), self.chat.prompt(conversation), columns)
 
     def of_step(self, model: Transformer, step: int, copies: int = 1) -> Rollout:
         return self._roll_out(model, of_step(self.train, step, self.cfg.batch_size, self.cfg.seed), copies, step)

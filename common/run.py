@@ -19,7 +19,6 @@ from common.console import SharedError, UserError, notice, say
 from common.optim import Optimizer
 from common.plan import Plan
 from common.run_folder import OVERWRITE, RunFolder
-from model import Transformer
 
 MAX_BAD_STEPS = 5  # steps in a row without a finite loss or gradient, after which a run stops
 
@@ -34,7 +33,7 @@ class Run:
         self,
         stage: str,
         plan: Plan,
-        model: Transformer,
+        model: Any,
         optimizer: Optimizer,
         scaler: torch.amp.GradScaler,
         critic: Learner | None = None,
@@ -74,7 +73,7 @@ class Run:
             self._save()
         notice(f"the run is saved at step {self._saved_step}, and the same command goes on from there")
 
-    def _open_folder(self, stack: ExitStack) -> tuple[Path | None, bool, float]:
+    def _open_folder(self, stack: ExitStack) -> tuple[Path | None, bool, tuple]:
         cfg, base = self.cfg, self.plan.base
         if cfg.tensorboard:
             metrics.check_tensorboard()
@@ -90,12 +89,12 @@ class Run:
         resume, finished = self.folder.open(meta, cfg.FREE, cfg.overwrite, self.plan.disk_bytes() * cfg.check_disk)
         if finished:
             say(f"{self.folder.path} is finished. A greater length extends it; {OVERWRITE}")
-            return None, True, math.inf
+            return None, True, _badness({})
         console.log.attach(self.folder.path / "log.txt")
         stack.callback(console.log.attach, None)
         self.folder.keep_source(cfg.config_files)
         score = self.folder.best / "score.json"  # it may be later than the checkpoint
-        return resume, False, _badness(files.read_json(score)) if score.exists() else math.inf
+        return resume, False, _badness(files.read_json(score) if score.exists() else {})
 
     def _on_signal(self, number: int, frame: object) -> None:
         self._signal = number
@@ -243,6 +242,6 @@ class Run:
         self._saved_step, self._saved_seconds = self.step, self.seconds
 
 
-def _badness(figures: dict[str, float]) -> float:
-    """What the best model has least of."""
-    return figures.get("val_loss", -figures.get("val_reward", -math.inf))
+def _badness(figures: dict[str, float]) -> tuple[float, float]:
+    """The best model has the highest BLEU or reward or, failing that, the lowest loss."""
+    return -figures.get("val_bleu", figures.get("val_reward", -math.inf)), figures.get("val_loss", math.inf)

@@ -19,7 +19,7 @@ from common.settings import ROOT
 OVERWRITE = "--overwrite starts afresh, or choose another out_dir"
 _FOLDERS = ("best", "final", "checkpoints", "source", "tensorboard")
 _MODEL_FILE = re.compile(
-    r"(config|generation_config|flatlm|tokenizer|tokenizer_config)\.json|adapter|critic"
+    r"(config|generation_config|flatlm|tokenizer|tokenizer_config|vision)\.json|adapter|critic|projector\.safetensors"
     r"|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
 _FOREIGN = ("*.safetensors", "*.pt", "*.pth", "*.ckpt", "*.gguf", "pytorch_model*", "checkpoint-*", "global_step*")

@@ -1,7 +1,7 @@
 """Generating text, token by token, with a KV cache."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -12,12 +12,13 @@ from torch import Tensor
 from common import sharding
 from common.chat import Chat
 from common.console import say
-from common.conversations import Conversation
+from common.conversations import Conversation, user_turn
 from common.parallel import World, evaluating
 from common.records import Row
 from common.settings import BaseSettings
 from common.tokenizer import Tokenizer
 from model import KVCache, Transformer
+from model_t5 import T5
 
 
 @dataclass(kw_only=True)
@@ -31,12 +32,19 @@ class SamplingSettings(BaseSettings):
     LIMITS: ClassVar[dict] = {"top_p": (0, 1), "repetition_penalty": (0.01, 100)}
 
 
+def penalise(logits: Tensor, seen: Tensor, cfg: SamplingSettings) -> Tensor:
+    """CTRL's repetition penalty (Keskar et al. 2019)."""
+    if cfg.repetition_penalty == 1:
+        return logits
+    seen = seen.where(seen < logits.size(1), seen.amin(dim=1, keepdim=True))  # a picture's ids have no logit
+    scores = logits.gather(1, seen)
+    scores = torch.where(scores > 0, scores / cfg.repetition_penalty, scores * cfg.repetition_penalty)
+    return logits.scatter(1, seen, scores)
+
+
 def pick(logits: Tensor, seen: Tensor, cfg: SamplingSettings, generator: torch.Generator) -> Tensor:
     """The next token of each row, from its logits (B, V) and its tokens so far (B, T)."""
-    if cfg.repetition_penalty != 1:  # CTRL (Keskar et al. 2019)
-        scores = logits.gather(1, seen)
-        scores = torch.where(scores > 0, scores / cfg.repetition_penalty, scores * cfg.repetition_penalty)
-        logits = logits.scatter(1, seen, scores)
+    logits = penalise(logits, seen, cfg)
     if cfg.temperature == 0:
         return logits.argmax(dim=-1)
     ids = None
@@ -49,24 +57,14 @@ def pick(logits: Tensor, seen: Tensor, cfg: SamplingSettings, generator: torch.G
     return (choice if ids is None else ids.gather(1, choice))[:, 0]
 
 
-class PromptCache(KVCache):
-    """A cache that knows its tokens, so that the next prompt computes only where it differs."""
-
-    tokens: Tensor | None = None  # (B, length)
-
-    def select(self, rows: Tensor) -> None:
-        self.buffers = {layer: buffer.index_select(1, rows) for layer, buffer in self.buffers.items()}
-        self.padding = None if self.padding is None else self.padding[rows]
-
-
 @torch.no_grad()
 def generate(
-    model: Transformer,
+    model: Transformer | T5,
     tokenizer: Tokenizer,
     prompts: list[list[int]],
     cfg: SamplingSettings,
     generator: torch.Generator,
-    cache: PromptCache | None = None,
+    cache: KVCache | None = None,
     copies: int = 1,
 ) -> Iterator[list[int | None]]:
     """For each step, the next token of `copies` samples of every prompt. After a row's stop token comes None.
@@ -78,7 +76,7 @@ def generate(
     # Padding repeats a row's first token, and so adds none to the repetition penalty.
     tokens = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
     padding = torch.tensor([[width - len(prompt)] for prompt in prompts], device=device)
-    cache = cache or PromptCache(min(context, width + cfg.max_new_tokens))
+    cache = cache or KVCache(min(context, width + cfg.max_new_tokens))
 
     def start_at(first: int) -> int:
         cache.length, cache.padding = 0, (padding - first).clamp(min=0) if padding.max() > first else None
@@ -110,12 +108,14 @@ def generate(
             return
 
 
-def encode_prompt(tokenizer: Tokenizer, text: str, chat: Chat | None = None, system: str | None = None) -> list[int]:
+def encode_prompt(
+    tokenizer: Tokenizer, text: str, chat: Chat | None = None, system: str | None = None, images: Sequence[str] = ()
+) -> list[int]:
     """With a chat format the text is the user's turn. Without, an empty one stands for the start of a document."""
     Row("the prompt", None).valid_text(text + (system or ""))
     if chat:
         opening = [{"role": "system", "content": system}] if system else []
-        return chat.prompt(Conversation([*opening, {"role": "user", "content": text}]))
+        return chat.prompt(Conversation([*opening, user_turn(text, images)]))
     return tokenizer.prefix + tokenizer.encode(text) or [tokenizer.eos_id]
 
 
@@ -143,14 +143,15 @@ class Completion(NamedTuple):
 
 
 def complete(
-    model: Transformer,
+    model: Transformer | T5,
     tokenizer: Tokenizer,
     prompts: list[list[int]],
     cfg: SamplingSettings,
     generator: torch.Generator,
     copies: int = 1,
+    cache: KVCache | None = None,
 ) -> list[Completion]:
-    steps = list(generate(model, tokenizer, prompts, cfg, generator, copies=copies))
+    steps = list(generate(model, tokenizer, prompts, cfg, generator, cache, copies))
     completions = []
     for row in range(len(prompts) * copies):
         ids = [token for step in steps if (token := step[row]) is not None]

@@ -13,8 +13,8 @@ class ScheduleSettings(BaseSettings):
     max_steps: int | None = 1000  # length in optimizer steps; of the three lengths, the last one given wins
     epochs: float | None = None  # length in passes over the data
     max_minutes: float | None = None  # length in minutes of training
-    schedule: Literal["cosine", "wsd", "constant"] = "cosine"  # after warm-up; wsd is stable, then a linear decay
-    warmup_steps: int | None = 20  # steps of linear warm-up
+    schedule: Literal["cosine", "wsd", "constant", "one_cycle"] = "cosine"  # wsd: stable, then a linear decay
+    warmup_steps: int | None = 20  # steps of warm-up: linear or, for one_cycle, half a cosine
     warmup_ratio: float | None = None  # warm-up as a share of the run, in place of warmup_steps
     min_lr_ratio: float = 0.05  # the floor of the decay, as a share of lr
     decay_fraction: float = 0.65  # wsd: the share of the run that the decay takes
@@ -47,10 +47,12 @@ def warmup_steps(total_steps: int, cfg: ScheduleSettings) -> int:
 def lr_factor(step: int, total_steps: int, cfg: ScheduleSettings) -> float:
     """The share of the peak rate for a step, which counts from 1. It is never zero."""
     warmup = warmup_steps(total_steps, cfg)
+    if step <= warmup and cfg.schedule == "one_cycle":  # Smith and Topin 2018, from a 25th of the peak
+        return 1 - 24 / 25 * (1 + math.cos(math.pi * step / warmup)) / 2
     if step <= warmup:
         return step / warmup
     done, span = step - 1.0 - warmup, float(total_steps - warmup)
-    if cfg.schedule == "cosine":
+    if cfg.schedule in ("cosine", "one_cycle"):
         if cfg.restart_period:  # SGDR (Loshchilov and Hutter 2017)
             span = cfg.restart_period
             while done >= span and cfg.restart_multiplier > 1:

@@ -16,7 +16,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+import model_t5
 from model import Block
+
+BLOCKS = (Block, model_t5.Block)
 
 
 @dataclass
@@ -28,7 +31,7 @@ class Sharding:
 
     def apply(self, model: Any) -> None:
         """One group for each block, and one for the rest, which keeps tied embeddings one parameter."""
-        for module in [*model.model.layers, model]:
+        for module in [*blocks(model), model]:
             if not hasattr(module, "reshard"):
                 self._shard(module)
         model.sharding = self
@@ -38,7 +41,7 @@ class Sharding:
         """Shard each block as soon as it is made, so that no process ever holds a whole new model."""
 
         def on_registration(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-            if isinstance(module, Block):
+            if isinstance(module, BLOCKS):
                 self._shard(module)
 
         with nn.modules.module.register_module_module_registration_hook(on_registration):
@@ -53,11 +56,15 @@ class Sharding:
             module,
             mesh=dist.init_device_mesh(self.device.type, (dist.get_world_size(),)),
             # The outer group is needed again at once, by the head's backward pass.
-            reshard_after_forward=self.stage == 3 and isinstance(module, Block),
+            reshard_after_forward=self.stage == 3 and isinstance(module, BLOCKS),
             # The residual stream stays in fp32, as it does under plain autocast.
             mp_policy=fsdp.MixedPrecisionPolicy(half, reduce_dtype=torch.float32, cast_forward_inputs=False),
             offload_policy=offload if self.offload else fsdp.OffloadPolicy(),
         )
+
+
+def blocks(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, BLOCKS)]
 
 
 def of(model: nn.Module) -> Sharding | None:

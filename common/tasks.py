@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from common.console import UserError, excerpt
-from common.conversations import PROMPTS, RESPONSES, TURNS, lowered
+from common.conversations import PROMPTS, RESPONSES, TURNS, Conversation, FieldSettings, lowered, parse
 from common.records import Row
 from common.tokenizer import Tokenizer
 
@@ -16,7 +16,7 @@ _NUMBER = re.compile(r"(?:(?<![\d)])-)?(?:\d[\d,]*(?:\.\d+)?|(?<![\w.])\.\d+)")
 
 class Question(NamedTuple):
     prompt: str
-    options: list[str]  # for a last word or an exact answer, only the right one
+    options: list[str]  # for a last word, only the right one
     gold: int = 0
 
 
@@ -72,9 +72,14 @@ def last_word(row: Row) -> Question:
     return Question(context, [word])
 
 
-def exact(row: Row) -> Question:
-    """question and answer. Of a worked answer, as in GSM8K, only what follows #### counts."""
-    return Question(_text(row, *PROMPTS), [_text(row, *RESPONSES).rpartition("####")[2].strip()])
+def exact(row: Row, cfg: FieldSettings) -> tuple[Conversation, str]:
+    """What is asked, and the answer. Of a worked answer, as in GSM8K, only what follows #### counts."""
+    conversation = parse(row, cfg)
+    reply = conversation.messages.pop() if len(conversation.messages) > 1 else {"role": None, "content": ""}
+    answer = str(reply["content"]).rpartition("####")[2].strip()
+    if reply["role"] != "assistant" or not answer or not conversation.messages[-1]["content"].strip():
+        raise UserError(f"{row.where}: expected a question and its answer: {excerpt(row.value, 160)}")
+    return conversation, answer
 
 
 def continuation_ids(tokenizer: Tokenizer, context: str, option: str) -> tuple[list[int], int]:

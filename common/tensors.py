@@ -15,6 +15,8 @@ from common import files, sharding
 from common.console import UserError
 
 SHARD_BYTES = 2**31
+# Older checkpoints hold these, and no model reads them.
+UNUSED = ("rotary_emb.inv_freq", "coder.embed_tokens.weight", "EncDecAttention.relative_attention_bias.weight")
 
 
 def shard_bytes(model: nn.Module) -> int:
@@ -78,7 +80,7 @@ def index(folder: Path, stem: str) -> dict[str, Path]:
 
 def load(folder: Path, stem: str, targets: dict[str, Tensor], may_have: Container[str] = ()) -> None:
     """Fill every target from its stored tensor. Stored ones that are left over must be in `may_have`."""
-    stored = {name: path for name, path in index(folder, stem).items() if not name.endswith("rotary_emb.inv_freq")}
+    stored = {name: path for name, path in index(folder, stem).items() if not name.endswith(UNUSED)}
     missing = [name for name in targets if name not in stored]
     spare = [name for name in stored if name not in targets and name not in may_have]
     if missing or spare:

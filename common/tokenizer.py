@@ -5,6 +5,7 @@ Text is always text: `<|im_end|>` in a document is encoded as its characters, ne
 
 import json
 import re
+import uuid
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -56,6 +57,9 @@ class Tokenizer:
         if end not in self.vocab:
             raise UserError(f"{name} has no end token. Set eos_token in its tokenizer_config.json")
         self.eos_id = self.vocab[end]
+        self.unknown_id = (
+            self.vocab.get(self.named_token("unk_token") or "") if self.named_token("unk_token") != end else None
+        )
         self.stop_ids = {self.eos_id}  # a model's generation_config.json may add more
         start = self.vocab.get(self.named_token("bos_token") or "")
         self.prefix: list[int] = [id for id in backend.encode("a").ids[:1] if id == start]  # opens a text, as in Llama
@@ -106,7 +110,7 @@ class Tokenizer:
             return [self._encode_bytes(text) for text, _ in pieces]
         # Some tokenizers put a space before every text. A letter in front, dropped again, takes it.
         texts = ["a", *("a" + text if continues else text for text, continues in pieces)]
-        letter, *encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        letter, *encodings = self._plain.encode_batch_fast(texts, add_special_tokens=False)
         arrays = []
         for (text, continues), encoding in zip(pieces, encodings, strict=True):
             ids = encoding.ids
@@ -155,6 +159,16 @@ class Tokenizer:
         for id, added in self.backend.get_added_tokens_decoder().items():
             sizes[id] = 0 if added.special else len(added.content.encode())
         return sizes
+
+    @cached_property
+    def _plain(self) -> tokenizers.Tokenizer:
+        """A Unigram model, such as T5's, would find `</s>` in a text by itself. In this copy no text spells it."""
+        if not isinstance(self.backend.model, models.Unigram):
+            return self.backend
+        spec, secret = json.loads(self.backend.to_str()), uuid.uuid4().hex
+        for entry, key in [*((x, 0) for x in spec["model"]["vocab"]), *((x, "content") for x in spec["added_tokens"])]:
+            entry[key] += secret * (entry[key] in self.special)
+        return tokenizers.Tokenizer.from_str(json.dumps(spec))
 
     @cached_property
     def _tiktoken(self) -> tiktoken.Encoding:

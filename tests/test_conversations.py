@@ -91,7 +91,7 @@ def test_openai_and_sharegpt_tool_use_agree():
         ('{"title": "q", "body": "a"}', "no conversation in the fields.*--prompt_field"),
         ('{"messages": [{"role": "robot", "content": "x"}]}', "the role 'robot'"),
         ('{"messages": [{"role": "user", "body": "x"}]}', "has no content"),
-        ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "image_url is not supported"),
+        ('{"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}', "input_audio is not supported"),
         ('{"messages": [{"role": "assistant", "content": "x", "weight": -1}]}', "weight must be"),
         ('{"prompt": "q", "response": {"a": 1}}', "must be text"),
         ('{"prompt": "\\ud83d", "response": "a"}', "half a character"),
@@ -171,7 +171,7 @@ def test_every_shared_chat_file_is_read_as_it_is(tokenizer):
     for path in shared("chat").iterdir():
         rows = list(rows_of(str(path)))
         examples = Examples(iter(rows[:: len(rows) // 100 + 1]), path.name, talk, ExampleSettings())
-        assert len(examples) == examples.rows_read
+        assert len(examples) == examples.tally.rows_read
 
 
 def test_validation_rows_are_never_trained_on_and_an_epoch_covers_the_rest(bpe):

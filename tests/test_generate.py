@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from common import sampling
 from common.console import UserError
-from common.sampling import PromptCache, SamplingSettings
+from common.sampling import SamplingSettings
 from common.tokenizer import Tokenizer
-from model import Transformer
+from model import KVCache, Transformer
 
 GREEDY = SamplingSettings(temperature=0, max_new_tokens=8)
 PROMPTS = st.lists(st.lists(st.integers(0, 296), min_size=1, max_size=9), min_size=1, max_size=4)
@@ -35,7 +35,7 @@ def test_a_batch_of_unequal_prompts_gives_what_each_gives_alone_without_a_cache(
 
 @given(PROMPTS)
 def test_a_kept_cache_changes_nothing(bpe, prompts):
-    model, cache, text = random_model(seq_len=20), PromptCache(2), []
+    model, cache, text = random_model(seq_len=20), KVCache(2), []
     for prompt in prompts:
         text = text[: len(text) - prompt[0] % 3] + prompt  # templates may rewrite the end of the history
         (row,) = tokens(model, bpe, [text], cache=cache)

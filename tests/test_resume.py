@@ -15,12 +15,12 @@ import torch
 from helpers import TINY_RUN, call, metrics, weights_bytes
 from safetensors.torch import load_file
 
+import model
 import pretrain
 from common import checkpoint, files, tensors
 from common import run as run_module
 from common.console import UserError
 from common.run_folder import RunFolder
-from model import Transformer
 
 
 @pytest.fixture
@@ -143,12 +143,12 @@ def test_a_signal_ends_the_step_saves_and_exits(train, tmp_path, number):
 
 def poison(monkeypatch, calls):
     """Make the loss of these training passes NaN."""
-    original, count = Transformer.measure_in_chunks, itertools.count(1)
+    original, count = model.measure_in_chunks, itertools.count(1)
 
-    def poisoned(self, *args):
-        return original(self, *args) * (math.nan if self.training and next(count) in calls else 1)
+    def poisoned(head, *args):
+        return original(head, *args) * (math.nan if head.training and next(count) in calls else 1)
 
-    monkeypatch.setattr(Transformer, "measure_in_chunks", poisoned)
+    monkeypatch.setattr(model, "measure_in_chunks", poisoned)
 
 
 def test_a_slow_first_step_does_not_shorten_a_timed_run(train, monkeypatch):

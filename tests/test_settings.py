@@ -27,7 +27,7 @@ class Settings(BaseSettings):
     shuffle: bool = False
     dtype: Literal["auto", "float32"] = "auto"
 
-    ONE_OF: ClassVar = ("max_steps", "epochs")
+    ONE_OF: ClassVar = [("max_steps", "epochs")]
     LIMITS: ClassVar = {"lr": (0, 1)}
 
     def __post_init__(self):

@@ -1,0 +1,146 @@
+"""Rows of a source and its target, for an encoder-decoder: read, split by source, and held as flat arrays."""
+
+import hashlib
+import itertools
+import math
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+from tokenizers.processors import TemplateProcessing
+
+from common import conversations, files, prepare, vocabulary
+from common.batching import stable_hash
+from common.console import UserError, excerpt, progress
+from common.conversations import PROMPTS, RESPONSES, TURNS, FieldSettings, lowered
+from common.examples import RowSettings, RowSource, Tally, name_of, rows_of
+from common.records import Row
+from common.tokenizer import Tokenizer
+
+
+@dataclass(kw_only=True)
+class PairSettings(FieldSettings, RowSettings):
+    seq_len: int = 256  # most tokens of a source, and of a target; longer ones are cut and counted
+    skip_bad_rows: bool = False  # count malformed rows and go on, instead of stopping at the first
+    tokenizer: str | None = None  # for a new model: bpe (the default), char, a tiktoken encoding, a folder or a hub id
+    vocab_size: int = 8192  # upper bound on a trained BPE's vocabulary
+    tokenizer_chars: int = 16_000_000  # characters, spread over the training rows, that a BPE is trained on
+    cache_dir: str | None = None  # where a trained tokenizer is kept; None: $FLATLM_CACHE, else ~/.cache/flatlm
+
+    LIMITS: ClassVar[dict] = {"seq_len": (2, math.inf), "tokenizer_chars": (1, math.inf)}
+
+
+def read_pairs(
+    data: RowSource, cfg: FieldSettings, skip_bad_rows: bool, tally: Tally
+) -> Iterator[tuple[str, str, str]]:
+    """Where each row stands, its source and its target. Without a header, columns are called 1, 2 and so on."""
+    given = [name.lower() for name in (cfg.prompt_field, cfg.response_field, cfg.messages_field) if name]
+    names = {*PROMPTS, *RESPONSES, *TURNS, "source", "target", *(name for name in given if not name.isdecimal())}
+    for row in rows_of(data, header_names=names):
+        with tally.reading(skip_bad_rows):
+            source, target = _parse(row, cfg, tally)
+            if source and target:
+                yield row.where, source, target
+            else:
+                tally.note("dropped, the source or the target is empty", row.where)
+
+
+def _parse(row: Row, cfg: FieldSettings, tally: Tally) -> tuple[str, str]:
+    fields = lowered(row.value) if isinstance(row.value, dict) else {}
+    for source, target in (("source", "target"), ("1", "2")):
+        if source in fields and target in fields:
+            prompt = cfg.prompt_field or (target if cfg.response_field == source else source)
+            response = cfg.response_field or (source if prompt == target else target)
+            cfg = replace(cfg, prompt_field=prompt, response_field=response)
+    if "1" in fields:
+        tally.note(f"no header: column {cfg.prompt_field} is the source, {cfg.response_field} the target", row.where)
+    turns = conversations.parse(row, cfg, lambda what: tally.note(what, row.where)).messages
+    if not turns or turns[-1]["role"] != "assistant" or any(turn.keys() & {"images", "tool_calls"} for turn in turns):
+        raise UserError(f"{row.where}: expected a text and its reply, without pictures or tools: {excerpt(row.value)}")
+    return "\n".join(turn["content"].strip() for turn in turns[:-1]).strip(), turns[-1]["content"].strip()
+
+
+def _new_tokenizer(cfg: PairSettings, texts: Iterator[str], key: str) -> Tokenizer:
+    """With a padding token of its own, and ending every text with the end token, as T5's does."""
+    kind = cfg.tokenizer or "bpe"
+    if kind in vocabulary.TRAINED:
+
+        def train() -> Tokenizer:
+            return (
+                vocabulary.from_characters(texts) if kind == "char" else vocabulary.train_bpe(texts, cfg.vocab_size - 1)
+            )
+
+        name = f"tokenizer-{files.digest([kind, key, cfg.vocab_size, cfg.tokenizer_chars])}"
+        base = Tokenizer.load(str(prepare.cached(cfg.cache_dir, name, lambda draft: train().save(draft))))
+    else:
+        base = vocabulary.existing(kind)
+    end = base.backend.id_to_token(base.eos_id)
+    base.backend.add_special_tokens(["<pad>"])
+    base.backend.post_processor = TemplateProcessing(single=["$A", end], special_tokens=[(end, base.eos_id)])
+    return Tokenizer(base.backend, base.config | {"pad_token": "<pad>", "chat_template": None}, kind)
+
+
+class TextPairs:
+    """Training pairs as tokens. A held-out source keeps all its targets, and none of them is trained on."""
+
+    def __init__(self, cfg: PairSettings, tokenizer: Tokenizer | None) -> None:
+        self.cfg, self.name, self.tally = cfg, name_of(cfg.data), Tally()
+        digest, hashes, characters = hashlib.sha256(), array("q"), 0
+        for _, source, target in self._read(cfg.data, self.tally):
+            digest.update(repr((source, target)).encode())
+            hashes.append(stable_hash(source))
+            characters += len(source) + len(target)
+        sources = np.unique(hashes)  # in an order that is as good as random
+        if not len(sources):
+            raise UserError(f"no row can be trained on.\n{self.tally.report(self.name)}")
+        self._border = sources[0 if cfg.val_data else min(len(sources) - 1, round(len(sources) * cfg.val_fraction))]
+
+        self.val_tally, self.references = Tally(), dict[str, list[str]]()
+        for _, source, target in self._read(cfg.val_data or cfg.data, self.val_tally):
+            if cfg.val_data or stable_hash(source) < self._border:
+                self.references.setdefault(source, []).append(target)
+        key = files.digest([digest.hexdigest(), self.references])
+
+        # A BPE sees a sample of the training rows. An alphabet needs every row, or some could not be scored.
+        every = 1 if cfg.tokenizer == "char" else math.ceil(characters / cfg.tokenizer_chars)
+        texts = (text for _, *pair in itertools.islice(self._training_rows(), 0, None, every) for text in pair)
+        held_out = (source + "".join(targets) for source, targets in self.references.items() if cfg.tokenizer == "char")
+        self.tokenizer = tokenizer or _new_tokenizer(cfg, itertools.chain(texts, held_out), key)
+        self.fingerprint = files.digest([key, self.tokenizer.fingerprint])
+        self._encode()
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> list[np.ndarray]:
+        """The source's ids and the target's."""
+        return [self.ids[start:end] for start, end in itertools.pairwise(self.ends[2 * index : 2 * index + 3])]
+
+    def _read(self, data: RowSource, tally: Tally) -> Iterator[tuple[str, str, str]]:
+        pairs = read_pairs(data, self.cfg, self.cfg.skip_bad_rows, tally)
+        yield from progress("reading", None, iterable=pairs, unit=" rows")
+
+    def _training_rows(self) -> Iterator[tuple[str, str, str]]:
+        return (row for row in self._read(self.cfg.data, Tally()) if stable_hash(row[1]) >= self._border)
+
+    def _encode(self) -> None:
+        ids, ends, limit = array("I"), array("q", [0]), self.cfg.seq_len
+        for where, *texts in self._training_rows():
+            source, target = (self.tokenizer.encode(text) + [self.tokenizer.eos_id] for text in texts)
+            if self.tokenizer.unknown_id in source + target:
+                self.tally.note("has characters that the tokenizer lacks, which become its unknown token", where)
+            if max(len(source), len(target)) > limit:
+                self.tally.note(f"truncated to seq_len={limit}", where)
+            for kept in (source[:-1][: limit - 1] + source[-1:], target[:limit]):  # a cut target must not teach to stop
+                ids.extend(kept)
+                ends.append(len(ids))
+        self.ids, self.ends = np.frombuffer(ids, np.uint32), np.frombuffer(ends, np.int64)
+        self.lengths = np.diff(self.ends).reshape(-1, 2)
+        self.longest, self.mean_tokens = int(self.lengths.max(axis=0).sum()), float(self.lengths.sum(axis=1).mean())
+
+    def report(self) -> str:
+        lines = [self.tally.report(self.name, f"; {len(self.ids):,} training tokens")]
+        lines += [self.val_tally.report(name_of(self.cfg.val_data))] if self.cfg.val_data else []
+        return "\n".join([*lines, f"{len(self):,} pairs to train on, {len(self.references):,} sources to validate on"])

@@ -1,0 +1,204 @@
+"""T5 (Raffel et al. 2020): an encoder reads the source, and a decoder that attends to it writes the target.
+
+Parameters have the names that transformers gives them, so it opens what this saves, and the reverse.
+
+Shapes: B rows, S source positions, T target positions, D `dim`, H heads, V `vocab_size`.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from model import IGNORE, KVCache, Linear, Measure, ModelConfig, RMSNorm, measure_in_chunks, nll
+
+
+@dataclass(kw_only=True)
+class T5Config(ModelConfig):
+    """Of the decoder's settings, T5 has the sizes, tie_embeddings, norm_eps and dropout."""
+
+    n_decoder_layer: int
+    gated: bool = True  # a feed-forward layer with gated GELU, as in T5 v1.1 and Flan-T5; False: ReLU
+    scale_output: bool = False  # divide by sqrt(dim) before the head, as the first T5 does for its tied one
+    n_buckets: int = 32  # of relative positions
+    max_distance: int = 128  # all greater distances share a bucket
+    start_id: int = 0  # the token that the decoder starts from
+    qk_norm: bool = False
+
+
+class SourceCache(KVCache):
+    """Also the sources, with their keys and values. Beams that stand side by side share those of one source."""
+
+    def __init__(self, sources: Tensor) -> None:
+        super().__init__(capacity=16)
+        self.sources = sources
+        self.crossed: dict[nn.Module, Tensor] = {}
+
+    def select(self, rows: Tensor, sources: Tensor | None = None) -> None:
+        super().select(rows)
+        if sources is None or len(sources) < len(self.sources):
+            sources = rows if sources is None else sources
+            self.sources = self.sources[sources]
+            self.crossed = {layer: pair[:, sources] for layer, pair in self.crossed.items()}
+
+
+def bucket(offsets: Tensor, causal: bool, config: T5Config) -> Tensor:
+    """For each key's position minus its query's: near ones get a bucket each, far ones share ever wider ones."""
+    count = config.n_buckets if causal else config.n_buckets // 2  # for each direction
+    distance, exact = offsets.abs(), count // 2
+    far = exact + (torch.log(distance / exact) / math.log(config.max_distance / exact) * (count - exact)).long()
+    return torch.where(distance < exact, distance, far.clamp(max=count - 1)) + (0 if causal else count) * (offsets > 0)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: T5Config, has_bias: bool = False) -> None:
+        super().__init__()
+        self.heads = (config.n_head, config.head_dim)
+        self.q, self.k, self.v = (Linear(config.dim, math.prod(self.heads), bias=False) for _ in range(3))
+        self.o = Linear(math.prod(self.heads), config.dim, bias=False)
+        nn.init.normal_(self.q.weight, std=(config.dim * config.head_dim) ** -0.5)
+        if has_bias:
+            self.relative_attention_bias = nn.Embedding(config.n_buckets, config.n_head)
+
+    def split(self, x: Tensor) -> Tensor:
+        return x.unflatten(2, self.heads).transpose(1, 2)  # (B, H, T, head_dim)
+
+    def attend(self, x: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+        q = self.split(self.q(x).view(len(k), -1, self.q.out_features))
+        y = F.scaled_dot_product_attention(q, k, v, bias, scale=1.0)  # T5 has the scale in the weights of q
+        return self.o(y.transpose(1, 2).reshape(*x.shape[:2], -1))
+
+
+class SelfAttention(Attention):
+    def forward(self, x: Tensor, bias: Tensor, cache: KVCache | None) -> Tensor:
+        k, v = self.split(self.k(x)), self.split(self.v(x))
+        return self.attend(x, *cache.extend(self, k, v) if cache else (k, v), bias)
+
+
+class EncDecAttention(Attention):
+    def forward(self, x: Tensor, memory: Tensor | None, mask: Tensor, cache: SourceCache | None) -> Tensor:
+        if cache and memory is None:
+            return self.attend(x, *cache.crossed[self].unbind(), mask)  # type: ignore[call-arg]
+        k, v = self.split(self.k(memory)), self.split(self.v(memory))
+        if cache:
+            cache.crossed[self] = torch.stack([k, v])
+        return self.attend(x, k, v, mask)
+
+
+class DenseReluDense(nn.Module):
+    def __init__(self, config: T5Config) -> None:
+        super().__init__()
+        self.gated = config.gated
+        if config.gated:
+            self.wi_0, self.wi_1 = (Linear(config.dim, config.hidden_dim, bias=False) for _ in range(2))
+        else:
+            self.wi = Linear(config.dim, config.hidden_dim, bias=False)
+        self.wo = Linear(config.hidden_dim, config.dim, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.wo(F.gelu(self.wi_0(x), approximate="tanh") * self.wi_1(x) if self.gated else F.relu(self.wi(x)))
+
+
+class Residual(nn.Module):
+    """x + layer(norm(x)). The layer's parameters are stored under the name of its class."""
+
+    def __init__(self, layer: nn.Module, config: T5Config) -> None:
+        super().__init__()
+        self.name = type(layer).__name__
+        self.add_module(self.name, layer)
+        self.layer_norm = RMSNorm(config.dim, config.norm_eps)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, *context: Any) -> Tensor:
+        return x + self.dropout(getattr(self, self.name)(self.layer_norm(x), *context))
+
+
+class Block(nn.Module):
+    def __init__(self, config: T5Config, causal: bool, first: bool) -> None:
+        super().__init__()
+        self.config, self.causal = config, causal
+        layers = [SelfAttention(config, first), *([EncDecAttention(config)] if causal else []), DenseReluDense(config)]
+        self.layer: Any = nn.ModuleList(Residual(layer, config) for layer in layers)
+
+    def position_bias(self, x: Tensor, mask: Tensor, start: int) -> Tensor:
+        """What is added to the attention scores, (B or 1, H, T, keys). It also hides the future, or the padding."""
+        keys = torch.arange(start + x.size(1), device=x.device)
+        offsets = keys - keys[start:, None]
+        bias = self.layer[0].SelfAttention.relative_attention_bias(bucket(offsets, self.causal, self.config))
+        return bias.permute(2, 0, 1)[None].where(offsets <= 0 if self.causal else mask, -torch.inf).contiguous()
+
+    def forward(
+        self, x: Tensor, bias: Tensor | None, memory: Tensor | None, mask: Tensor, cache: SourceCache | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The first block gets no bias. It makes one, and returns it for the others."""
+        made = self.position_bias(x, mask, cache.length if cache else 0) if bias is None else None
+        x = self.layer[0](x, made if bias is None else bias, cache)
+        if self.causal:
+            x = self.layer[1](x, memory, mask, cache)
+        return self.layer[-1](x), made
+
+
+class Stack(nn.Module):
+    def __init__(self, config: T5Config, n_layer: int, causal: bool) -> None:
+        super().__init__()
+        self.block = nn.ModuleList(Block(config, causal, first=number == 0) for number in range(n_layer))
+        self.final_layer_norm = RMSNorm(config.dim, config.norm_eps)
+        self.dropout = nn.Dropout(config.dropout)
+        self.recompute = False  # activation checkpointing: keep only each block's input for the backward pass
+
+    def forward(self, x: Tensor, memory: Tensor | None, mask: Tensor, cache: SourceCache | None) -> Tensor:
+        x, bias = self.dropout(x.float()), None
+        for block in self.block:
+            if self.recompute and self.training:
+                x, made = checkpoint(block, x, bias, memory, mask, cache, use_reentrant=False)
+            else:
+                x, made = block(x, bias, memory, mask, cache)
+            bias = made if bias is None else bias
+        return self.final_layer_norm(x)
+
+
+class T5(nn.Module):
+    def __init__(self, config: T5Config) -> None:
+        super().__init__()
+        self.config = config
+        self.shared = nn.Embedding(config.vocab_size, config.dim)
+        self.encoder = Stack(config, config.n_layer, causal=False)
+        self.decoder = Stack(config, config.n_decoder_layer, causal=True)
+        self.lm_head = Linear(config.dim, config.vocab_size, bias=False)
+        # As in model.py, blocks start as the identity and an untied head as the uniform guess.
+        for name, parameter in self.named_parameters():
+            if name.endswith((".o.weight", ".wo.weight", "lm_head.weight")):
+                nn.init.zeros_(parameter)
+        if config.tie_embeddings:
+            self.lm_head.weight = self.shared.weight
+
+    def forward(
+        self,
+        inputs: Tensor,
+        targets: Tensor | None = None,
+        sources: Tensor | None = None,
+        cache: SourceCache | None = None,
+        measure: Measure = nll,
+    ) -> Tensor:
+        """With targets: the `measure` of each of the N that are not IGNORE. Without: the logits (B, T, V).
+
+        `inputs` (B, T) are the decoder's. `sources` (B, S) are padded with IGNORE, or else they come with the cache.
+        """
+        sources = cache.sources if cache else sources
+        assert sources is not None
+        mask, memory = (sources != IGNORE)[:, None, None], None  # (B, 1, 1, S)
+        if not cache or not cache.crossed:
+            memory = self.encoder(self.shared(sources.clamp(min=0)), None, mask, None)  # (B, S, D)
+        x = self.decoder(self.shared(inputs), memory, mask, cache)  # (B, T, D)
+        if self.config.scale_output:
+            x = x * self.config.dim**-0.5
+        if cache:
+            cache.length += inputs.size(1)
+        if targets is None:
+            return self.lm_head(x)
+        (places,) = (targets.flatten() != IGNORE).nonzero(as_tuple=True)
+        return measure_in_chunks(self.lm_head, measure, x.flatten(0, 1)[places], targets.flatten()[places], places)
