@@ -112,22 +112,21 @@ def make_layout(x: Tensor, positions: Tensor | None, cache: KVCache | None, conf
         lengths = (positions[0] == 0).cumsum(0).unique_consecutive(return_counts=True)[1].tolist()
     else:  # a token at position p sees itself and the p tokens before it
         mask = (keys <= queries) & (keys >= queries - positions.clamp(min=0)[:, None, :, None])
-    return Layout(*rope_angles(positions, config), mask, lengths, cache)
+    angles = positions[..., None, None] * rope_frequencies(config, x.device)
+    cos, sin = angles.cos(), angles.sin()
+    return Layout(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1), mask, lengths, cache)
 
 
-def rope_angles(positions: Tensor, config: ModelConfig) -> tuple[Tensor, Tensor]:
+def rope_frequencies(config: ModelConfig, device: torch.device) -> Tensor:
     """RoPE (Su et al. 2021). Always in fp32: half precision merges distant positions."""
-    exponents = torch.arange(0, config.head_dim, 2, device=positions.device) / config.head_dim
-    frequencies = 1.0 / config.rope_theta**exponents
+    frequencies = 1.0 / config.rope_theta ** (torch.arange(0, config.head_dim, 2, device=device) / config.head_dim)
     if scaling := config.rope_scaling:
         # Llama 3 slows the frequencies that turned only a few times within its original context.
         turns = frequencies * scaling["original_max_position_embeddings"] / (2 * math.pi)
         low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
         kept = ((turns - low) / (high - low)).clamp(0, 1)
         frequencies = torch.lerp(frequencies / scaling["factor"], frequencies, kept)
-    angles = positions[..., None, None] * frequencies
-    cos, sin = angles.cos(), angles.sin()
-    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+    return frequencies
 
 
 def rotate(x: Tensor, layout: Layout) -> Tensor:

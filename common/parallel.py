@@ -43,6 +43,7 @@ class ScaleSettings(DeviceSettings):
     offload: bool = False  # keep those shares in the CPU's memory, and step the optimizer there
     dry_run: bool = False  # print sizes, steps, schedule and memory, without training or allocating the model
     world_size: int | None = None  # dry_run: the number of processes to plan for
+    rates_file: str | None = None  # dry_run: write the learning rates to this JSONL file, as plot.py has it do
     local_rank: int = -1  # what launchers append; LOCAL_RANK in the environment comes first
 
     LIMITS: ClassVar[dict] = {"zero_stage": (0, 3), "world_size": (1, math.inf), "local_rank": (-1, math.inf)}

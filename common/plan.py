@@ -1,12 +1,14 @@
 """What a run will take, from shapes alone: the start-up summary, --dry_run, and the micro-batch that fits."""
 
+import json
 import math
 import os
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from common import build, hf, sharding
+from common import build, files, hf, sharding
 from common.console import UserError, say
 from common.optim import make_optimizer
 from common.packing import PackSettings
@@ -149,6 +151,8 @@ class Plan:
     def _describe_course(self) -> None:
         cfg, total = self.cfg, self.total_steps
         per_step = cfg.batch_size * self.data.mean_tokens
+        if cfg.rates_file and not total:
+            raise UserError("under max_minutes the schedule follows the pace. Give --max_steps to see its shape")
         if not total:
             say(f"tokens:    {per_step:,.0f} a step; the number of steps depends on the pace")
             return
@@ -159,6 +163,13 @@ class Plan:
             marks.add(max(1, total - int(cfg.decay_fraction * total)))
         rates = (f"{self.optimizer.peak_lr * lr_factor(step, total, cfg):.3g} at {step:,}" for step in sorted(marks))
         say(f"lr:        {', '.join(rates)}")
+        if cfg.rates_file:
+            steps = sorted({*marks, *range(1, total + 1, max(1, total // 2000))})
+            rows = (
+                {"step": n, "tokens": n * per_step, "lr": self.optimizer.peak_lr * lr_factor(n, total, cfg)}
+                for n in steps
+            )
+            files.write_text(Path(cfg.rates_file), "".join(json.dumps(row) + "\n" for row in rows))
 
 
 def total_memory(world: World) -> float:

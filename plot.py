@@ -1,0 +1,131 @@
+"""Draw the curves of one run or several, and print a table of their final scores and the settings that differ.
+
+python plot.py --runs=out/small
+python plot.py --runs out/small out/moe --x=seconds --out=race.png
+python plot.py --schedule="sft.py config/sft.py --epochs=5"
+"""
+
+import math
+import shlex
+import subprocess
+import sys
+import tempfile
+import textwrap
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from common import files
+from common.console import UserError, notice, say
+from common.records import as_list, read_rows
+from common.settings import ROOT, BaseSettings, launch
+
+AXES = ("step", "tokens", "seconds")
+FIRST = ("loss", "val_loss", "val_bpb", "lr", "tokens_per_second")  # the panels' order
+
+
+@dataclass(kw_only=True)
+class Settings(BaseSettings):
+    runs: str | list[str] | None = None  # run folders, finished or not
+    x: Literal["step", "tokens", "seconds"] = "step"  # the horizontal axis
+    figures: list[str] = field(default_factory=list)  # the names in metrics.jsonl to draw; none: all
+    schedule: str | None = None  # draw the rates of a run to come: its config and flags, after its script if any
+    out: str = "plot.png"  # the picture to write: .png, .svg or .pdf
+
+
+class Curves(NamedTuple):
+    name: str
+    rows: list[dict[str, Any]]
+    settings: dict[str, Any]
+
+    def points(self, x: str, figure: str) -> list[tuple[float, float]]:
+        return [(row[x], row[figure]) for row in self.rows if row.get(figure) is not None]
+
+
+def read_run(name: str) -> Curves:
+    path = Path(name, "metrics.jsonl")
+    rows = [row.value for row in read_rows(path)] if path.exists() else []
+    if rows and isinstance(rows[-1], UserError):  # the run is writing it, or was killed
+        rows.pop()
+    if broken := [row for row in rows if isinstance(row, UserError)]:
+        raise broken[0]
+    if not rows:
+        raise UserError(f"{name} is no run folder with a logged step: it has no line in metrics.jsonl")
+    meta = files.read_versioned(path.with_name("training-meta.json"))
+    settings = meta["settings"] | {"stage": meta["stage"], "data": meta["data_name"]}
+    return Curves(name, rows, {name: value for name, value in settings.items() if name not in ("out_dir", "overwrite")})
+
+
+def plan_run(command: str) -> Curves:
+    """The script's own dry run knows its defaults and the size of its data."""
+    words = shlex.split(command.replace("\\", "/"))
+    script = words.pop(0) if words and words[0] in (path.name for path in ROOT.glob("*.py")) else "pretrain.py"
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "rates.jsonl")
+        dry_run = [sys.executable, str(ROOT / script), *words, "--dry_run=True", f"--rates_file={path}"]
+        if subprocess.run(dry_run).returncode or not path.exists():
+            raise UserError(f"the dry run of '{command}' gave no schedule")
+        return Curves(command, [row.value for row in read_rows(path)], {})
+
+
+def draw(runs: list[Curves], figures: list[str], x: str, path: Path) -> None:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise UserError("plot.py needs `pip install matplotlib`") from error
+    columns = min(3, len(figures))
+    rows = math.ceil(len(figures) / columns)
+    picture = Figure(figsize=(max(6, 4.2 * columns), 3 * rows + 0.6), layout="constrained")
+    lines = {}
+    for number, figure in enumerate(figures, start=1):
+        panel = picture.add_subplot(rows, columns, number, title=figure, xlabel=x)
+        panel.grid(alpha=0.3)
+        for colour, run in enumerate(runs):
+            if points := run.points(x, figure):
+                style = {"color": f"C{colour}", "linewidth": 1.2, "marker": "." if len(points) < 20 else ""}
+                (lines[run.name.replace("$", r"\$")],) = panel.plot(*zip(*points, strict=True), **style)
+        if figure in ("lr", "tokens_per_second"):
+            panel.set_ylim(bottom=0)
+    picture.legend(lines.values(), lines, loc="outside upper center", ncols=columns, frameon=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    picture.savefig(path, dpi=110)
+
+
+def table(runs: list[Curves], figures: list[str]) -> str:
+    """In Markdown. Of runs of several stages, it compares the settings that they share."""
+
+    def cell(value: Any) -> str:
+        if type(value) in (int, float):
+            return f"{value:.4g}" if abs(value) < 1000 else f"{value:,.0f}"
+        return textwrap.shorten(str(value), 100, placeholder=" ...").replace("|", r"\|")
+
+    shared = [name for name in runs[0].settings if all(name in run.settings for run in runs)]
+    rows = [[name, *(run.settings[name] for run in runs)] for name in shared]
+    rows = [row for row in rows if any(value != row[1] for value in row[2:])]
+    for figure in (*AXES, *figures):
+        rows.append([f"final {figure}", *([("", ""), *run.points("step", figure)][-1][1] for run in runs)])
+    header = [["", *(run.name for run in runs)], ["---"] * (len(runs) + 1)]
+    return "\n".join(f"| {' | '.join(map(cell, row))} |" for row in header + rows)
+
+
+def main(cfg: Settings) -> None:
+    out, finished = Path(cfg.out).expanduser(), [read_run(name) for name in as_list(cfg.runs)]
+    if out.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"out={out} must end in .png, .svg or .pdf")
+    if cfg.schedule and cfg.x == "seconds":
+        raise UserError("a run to come has no seconds yet: use --x=step or --x=tokens")
+    if not (runs := finished + ([plan_run(cfg.schedule)] if cfg.schedule else [])):
+        raise UserError("nothing to draw: give --runs=FOLDER, or --schedule=config/small.py")
+    found = {name: None for run in runs for row in run.rows for name in row if name not in AXES}
+    known = [name for name in FIRST if name in found] + [name for name in found if name not in FIRST]
+    figures = ",".join(cfg.figures).replace(",", " ").split() or known
+    if unknown := [name for name in figures if name not in known]:
+        raise UserError(f"figures: no run has '{unknown[0]}'. They have {', '.join(known)}")
+    draw(runs, figures, cfg.x, out)
+    if finished:
+        say(table(finished, [name for name in figures if name not in ("lr", "grad_norm")]))
+    notice(f"wrote {out}")
+
+
+if __name__ == "__main__":
+    launch(main, Settings)
