@@ -5,6 +5,7 @@
     python eval.py --init_from=out/small --check_hf
 
 Raw text and .bin files are scored whole. Of a prepared folder, the validation part is scored.
+Without --data, a pretraining run is scored on all of its own held-out text.
 """
 
 import itertools
@@ -73,14 +74,16 @@ class Evaluation:
         cfg = self.cfg
         if cfg.limit:
             raise UserError("limit counts the rows of a chat or benchmark file. Text is scored whole")
-        settings = SourceSettings(data=cfg.data, text_field=cfg.text_field, cache_dir=cfg.cache_dir, val_fraction=0)
+        given = {"data": cfg.data, "text_field": cfg.text_field, "val_fraction": 0} if cfg.data else data_of_run(cfg)
+        settings = SourceSettings(**given | {"cache_dir": cfg.cache_dir})
         with self.world.one_first():
-            (source,), _ = open_sources(settings, self.tokenizer)
-        validated = {span.path.parent for span in source.val}
-        spans = source.val + [span for span in source.train if span.path.parent not in validated]
+            sources, _ = open_sources(settings, self.tokenizer)
+        spans = [span for source in sources for span in source.val]
+        validated = {span.path.parent for span in spans}
+        spans += [span for span in sources[0].train if cfg.data and span.path.parent not in validated]
         windows = Windows(spans, self.seq_len, self.tokenizer, tails=True)
         if not windows:
-            raise UserError(f"{source.name} is too short to score: it has {windows.tokens} token")
+            raise UserError(f"{sources[0].name} is too short to score: it has {windows.tokens} tokens for that")
         rows = cfg.micro_batch_size or max(1, BATCH_TOKENS // self.seq_len)
         count = math.ceil(len(windows) / rows / self.world.size)
         batches = progress("scoring", count, iterable=windows.spread(self.world, rows))
@@ -193,6 +196,15 @@ def nll_and_greedy(logits: Tensor, targets: Tensor, places: Tensor) -> Tensor:
     return torch.stack([nll(logits, targets, places), logits.argmax(dim=-1) == targets], dim=1)
 
 
+def data_of_run(cfg: Settings) -> dict[str, Any]:
+    """The settings by which a pretraining run read and split its text."""
+    path = Path(cfg.init_from).expanduser() / "training-meta.json"
+    meta = files.read_versioned(path) if path.exists() else {}
+    if meta.get("stage") != "pretrain" or cfg.task not in ("auto", "text"):
+        raise UserError("nothing to do: give --data=FILE, a folder or a glob, or --check_hf")
+    return {name: meta["settings"][name] for name in ("data", "data_weights", "val_data", "val_fraction", "text_field")}
+
+
 def detect_task(cfg: Settings, t5: bool) -> str:
     if cfg.task not in ("auto", "bleu") if t5 else cfg.task == "bleu" or cfg.out or cfg.num_beams > 1:
         raise UserError("a T5 is scored by task=bleu, and only a T5 takes that task, out and num_beams")
@@ -240,10 +252,10 @@ def compare_with_transformers(name: str) -> dict[str, Any]:
 
 def main(cfg: Settings) -> None:
     if not cfg.data and not cfg.check_hf:
-        raise UserError("nothing to do: give --data=FILE, a folder or a glob, or --check_hf")
+        data_of_run(cfg)  # fails before the model is loaded
     results: dict[str, Any] = {}
     with parallel.start(cfg) as world, torch.no_grad():
-        if cfg.data:
+        if cfg.data or not cfg.check_hf:
             model, tokenizer = hf.load(cfg.init_from, world.device, world.dtype)
             task = detect_task(cfg, isinstance(model, T5))
             evaluation = Evaluation(cfg, world, model, tokenizer, cfg.seq_len or min(model.config.seq_len, 2048))

@@ -91,7 +91,7 @@ def train(
                 for number, (batch, scale) in enumerate(parallel.accumulate(trained, batches, world)):
                     with world.autocast():
                         out, balance = trained(
-                            batch.inputs, batch.targets, batch.positions, measure=cfg.log_prob_and_entropy
+                            batch.inputs, batch.targets, batch.packing, measure=cfg.log_prob_and_entropy
                         )
                     log_probs, entropy = batch.scored(out).unbind(dim=1)  # (N)
                     old = old_log_probs.setdefault(number, log_probs.detach())  # the first update's policy sampled

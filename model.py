@@ -9,7 +9,7 @@ Shapes: B rows, T positions, D `dim`, H heads, V `vocab_size`, E experts, K expe
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -89,29 +89,35 @@ class KVCache:
         self.padding = None if self.padding is None else self.padding[rows]
 
 
+class Packing(NamedTuple):
+    """How sequences share the rows of a batch. The host knows it, so no step has to wait for a GPU to tell."""
+
+    positions: Tensor  # (B, T): each sequence starts at 0, and padding is -1
+    places: Tensor  # (N): where the flat batch has a target
+    lengths: list[int] | None  # of the sequences, if they lie end to end in one row
+
+
 class Layout(NamedTuple):
     """Where the tokens stand and what they may see. It is the same in every layer."""
 
     cos: Tensor  # (B, T, 1, head_dim), or without B
     sin: Tensor
     mask: Tensor | None  # (B, 1, T, keys); None: causal
-    lengths: list[int] | None  # of sequences that are packed into one row and attend apart
+    lengths: list[int] | None  # of sequences that attend apart, in place of a mask
     cache: KVCache | None
 
 
-def make_layout(x: Tensor, positions: Tensor | None, cache: KVCache | None, config: ModelConfig) -> Layout:
-    (B, T, _), start = x.shape, cache.length if cache else 0
-    keys = torch.arange(start + T, device=x.device)
-    queries, mask, lengths = keys[start:, None], None, None
+def make_layout(x: Tensor, packing: Packing | None, cache: KVCache | None, config: ModelConfig) -> Layout:
+    start = cache.length if cache else 0
+    keys = torch.arange(start + x.size(1), device=x.device)
+    queries, positions, mask = keys[start:, None], packing.positions if packing else keys[start:], None
+    lengths = packing.lengths if packing and not torch.compiler.is_compiling() else None  # each list would recompile
     if cache and cache.padding is not None:
-        positions = keys[start:] - cache.padding
-    if positions is None:
-        positions, mask = keys[start:], keys <= queries if start and T > 1 else None
-    elif B == 1 and not cache and (x.is_cpu or T > 2048) and not torch.compiler.is_compiling():
-        # A mask spends most work and memory on pairs from different sequences. On a GPU a small one still pays.
-        lengths = (positions[0] == 0).cumsum(0).unique_consecutive(return_counts=True)[1].tolist()
-    else:  # a token at position p sees itself and the p tokens before it
+        positions = positions - cache.padding
+    if positions.ndim == 2 and not lengths:  # a token at position p sees itself and the p tokens before it
         mask = (keys <= queries) & (keys >= queries - positions.clamp(min=0)[:, None, :, None])
+    elif start and x.size(1) > 1:
+        mask = keys <= queries
     angles = positions[..., None, None] * rope_frequencies(config, x.device)
     cos, sin = angles.cos(), angles.sin()
     return Layout(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1), mask, lengths, cache)
@@ -192,11 +198,7 @@ class Attention(nn.Module):
         v = self.v_proj(x).view(heads).transpose(1, 2)
         if layout.cache is not None:
             k, v = layout.cache.extend(self, k, v)
-        if layout.lengths is None:
-            y = attend(q, k, v, layout.mask)
-        else:
-            sequences = zip(*(t.split(layout.lengths, dim=2) for t in (q, k, v)), strict=True)
-            y = torch.cat([attend(*sequence) for sequence in sequences], dim=1)
+        y = attend_apart(q, k, v, layout.lengths) if layout.lengths else attend(q, k, v, layout.mask)
         return self.o_proj(y.reshape(B, T, -1))
 
 
@@ -213,6 +215,17 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tenso
             return attend(q.float(), k.float(), v.float(), mask)
     y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=k.size(1) != H)
     return y.transpose(1, 2)
+
+
+def attend_apart(q: Tensor, k: Tensor, v: Tensor, lengths: list[int]) -> Tensor:
+    """The same for sequences in one row. A mask would spend most work on pairs from different ones."""
+    if not (q.is_cuda and q.dtype == torch.bfloat16 and q.size(-1) % 8 == 0):
+        return torch.cat([attend(*one) for one in zip(*(t.split(lengths, 2) for t in (q, k, v)), strict=True)], dim=1)
+    from torch.nn.attention.varlen import varlen_attn  # flash attention
+
+    borders = torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32).to(q.device, non_blocking=True)
+    q, k, v = (t[0].transpose(0, 1).repeat_interleave(q.size(1) // t.size(1), dim=1) for t in (q, k, v))
+    return cast(Tensor, varlen_attn(q, k, v, borders, borders, max(lengths), max(lengths), window_size=(-1, 0)))
 
 
 class MLP(nn.Module):
@@ -259,14 +272,14 @@ class MoE(nn.Module):
         return y, torch.stack([chosen, probabilities])
 
 
-def balance_loss(routing: Tensor, targets: Tensor, positions: Tensor | None = None) -> Tensor:
+def balance_loss(routing: Tensor, targets: Tensor, packing: Packing | None = None) -> Tensor:
     """Switch Transformer's loss (Fedus et al. 2021), E * sum_e share_e * probability_e: 1 when even.
 
     It is taken per sequence and counted once for each target, so it adds up over micro-batches
     as the main loss does. `routing` is (layers, 2, B, T, E).
     """
-    if positions is None:
-        positions = torch.arange(targets.size(1), device=targets.device).where(targets != IGNORE, -1)
+    columns = torch.arange(targets.size(1), device=targets.device)
+    positions = packing.positions if packing else columns.where(targets != IGNORE, -1)
     sequence = (positions.flatten() == 0).cumsum(dim=0)
     real, scored = positions.flatten() >= 0, targets.flatten() != IGNORE
 
@@ -304,8 +317,8 @@ class Decoder(nn.Module):
         self.norm = RMSNorm(config.dim, config.norm_eps)
         self.recompute = False  # activation checkpointing: keep only each block's input for the backward pass
 
-    def forward(self, x: Tensor, positions: Tensor | None, cache: KVCache | None) -> tuple[Tensor, list[Tensor]]:
-        layout = make_layout(x, positions, cache, self.config)
+    def forward(self, x: Tensor, packing: Packing | None, cache: KVCache | None) -> tuple[Tensor, list[Tensor]]:
+        layout = make_layout(x, packing, cache, self.config)
         x, routings = self.dropout(x), []  # (B, T, D)
         for layer in self.layers:
             if self.recompute and self.training:
@@ -323,15 +336,32 @@ def nll(logits: Tensor, targets: Tensor, places: Tensor) -> Tensor:
     return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none")
 
 
+class InPlaceNLL(torch.autograd.Function):
+    """`nll` that turns the logits into their own gradient: a third of the memory, and half the passes over it."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        ctx.save_for_backward(torch.log_softmax(logits, dim=-1, out=logits.data), targets[:, None])
+        return F.nll_loss(logits, targets, ignore_index=IGNORE, reduction="none")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        log_probs, targets = ctx.saved_tensors
+        grad = grad[:, None] * (targets != IGNORE)
+        return log_probs.exp_().mul_(grad).scatter_add_(1, targets.clamp(min=0), -grad), None
+
+
 def measure_in_chunks(lm_head: Any, measure: Measure, x: Tensor, targets: Tensor, places: Tensor) -> Tensor:
-    def head(x: Tensor, targets: Tensor, places: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():  # the compiler fuses the loss by itself
         return measure(lm_head(x).float(), targets, places)
 
-    size = max(1, MAX_LOGITS // len(lm_head.weight))
-    if len(x) <= size or torch.compiler.is_compiling():  # the compiler fuses the loss by itself
-        return head(x, targets, places)
-    chunks = zip(x.split(size), targets.split(size), places.split(size), strict=True)
-    return torch.cat([checkpoint(head, *chunk, use_reentrant=False) for chunk in chunks])
+    def head(x: Tensor, targets: Tensor, places: Tensor) -> Tensor:
+        logits = lm_head(x).float()
+        return InPlaceNLL.apply(logits, targets) if measure is nll else measure(logits, targets, places)
+
+    size = max(1, MAX_LOGITS * (3 if measure is nll and x.is_cpu else 1) // len(lm_head.weight))
+    *chunks, last = zip(x.split(size), targets.split(size), places.split(size), strict=True)
+    return torch.cat([*(checkpoint(head, *chunk, use_reentrant=False) for chunk in chunks), head(*last)])
 
 
 class Transformer(nn.Module):
@@ -355,24 +385,22 @@ class Transformer(nn.Module):
         self,
         inputs: Tensor,
         targets: Tensor | None = None,
-        positions: Tensor | None = None,
+        packing: Packing | None = None,
         cache: KVCache | None = None,
         measure: Measure = nll,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """With targets: the `measure` of each (B, T), by default its loss, and the summed balance loss.
 
         Without: the logits (B, T, V). With a cache only the last position gets them, (B, 1, V).
-        `positions` packs several sequences into a row: each starts at 0, and padding is -1.
         """
-        x, routings = self.model(self.embed(inputs), positions, cache)
+        x, routings = self.model(self.embed(inputs), packing, cache)
         if targets is None:
             return self.lm_head(x[:, -1:] if cache else x)
-        balance = balance_loss(torch.stack(routings), targets, positions) if routings else x.new_zeros(())
-        x, flat, places = x.flatten(0, 1), targets.flatten(), torch.arange(targets.numel(), device=x.device)
-        if positions is None:
-            values = measure_in_chunks(self.lm_head, measure, x, flat, places)
-        else:  # in conversations most positions have no target, and need no logits
-            places = places[flat != IGNORE]
-            scored = measure_in_chunks(self.lm_head, measure, x[places], flat[places], places)
-            values = scored.new_zeros(len(flat), *scored.shape[1:]).index_copy_(0, places, scored)
+        balance = balance_loss(torch.stack(routings), targets, packing) if routings else x.new_zeros(())
+        x, flat = x.flatten(0, 1), targets.flatten()
+        if packing:  # in conversations many positions have no target, and need no logits
+            scored = measure_in_chunks(self.lm_head, measure, x[packing.places], flat[packing.places], packing.places)
+            values = scored.new_zeros(len(flat), *scored.shape[1:]).index_copy_(0, packing.places, scored)
+        else:
+            values = measure_in_chunks(self.lm_head, measure, x, flat, torch.arange(len(flat), device=x.device))
         return values.unflatten(0, targets.shape), balance

@@ -22,6 +22,7 @@ from common.settings import ROOT, BaseSettings, launch
 
 AXES = ("step", "tokens", "seconds")
 FIRST = ("loss", "val_loss", "val_bpb", "lr", "tokens_per_second")  # the panels' order
+MAIN = ("data", "init_from", "vocab_size", "dim", "n_layer", "seq_len", "batch_size", "optimizer", "schedule")
 
 
 @dataclass(kw_only=True)
@@ -92,7 +93,7 @@ def draw(runs: list[Curves], figures: list[str], x: str, path: Path) -> None:
 
 
 def table(runs: list[Curves], figures: list[str]) -> str:
-    """In Markdown. Of runs of several stages, it compares the settings that they share."""
+    """In Markdown. Of one run it has the main settings; of several, those that all have and that differ."""
 
     def cell(value: Any) -> str:
         if type(value) in (int, float):
@@ -101,7 +102,7 @@ def table(runs: list[Curves], figures: list[str]) -> str:
 
     shared = [name for name in runs[0].settings if all(name in run.settings for run in runs)]
     rows = [[name, *(run.settings[name] for run in runs)] for name in shared]
-    rows = [row for row in rows if any(value != row[1] for value in row[2:])]
+    rows = [row for row in rows if (row[0] in MAIN if len(runs) == 1 else any(value != row[1] for value in row[2:]))]
     for figure in (*AXES, *figures):
         rows.append([f"final {figure}", *([("", ""), *run.points("step", figure)][-1][1] for run in runs)])
     header = [["", *(run.name for run in runs)], ["---"] * (len(runs) + 1)]

@@ -123,7 +123,7 @@ def train(
             for batches in map(rollout.batches, minibatches(step, cfg)):
                 for batch, scale in parallel.accumulate(trained_critic, batches, world):
                     with world.autocast():
-                        out, balance = trained_critic(batch.inputs, batch.targets, batch.positions)
+                        out, balance = trained_critic(batch.inputs, batch.targets, batch.packing)
                     losses = value_loss(batch.scored(out)[:, 0], batch.select(old_values), batch.select(returns), cfg)
                     scaler.scale((losses.sum() + cfg.aux_loss_coef * balance) * scale).backward()
                     run.add(value_loss=losses.sum() * scale / updates)
@@ -132,7 +132,7 @@ def train(
                 for batch, scale in parallel.accumulate(trained, batches, world):
                     with world.autocast():
                         out, balance = trained(
-                            batch.inputs, batch.targets, batch.positions, measure=cfg.log_prob_and_entropy
+                            batch.inputs, batch.targets, batch.packing, measure=cfg.log_prob_and_entropy
                         )
                     log_probs, entropy = batch.scored(out).unbind(dim=1)  # (N)
                     losses, clipped = clipped_loss(

@@ -13,6 +13,7 @@ from typing import ClassVar
 import torch
 
 from common import hf, parallel
+from common.auto import ChoiceSettings, choose
 from common.build import Blueprint, build_model
 from common.console import say
 from common.hf_config import new_config
@@ -26,13 +27,13 @@ from common.sampling import Samples
 from common.schedule import lr_factor
 from common.scoring import score
 from common.settings import launch
-from common.sources import SourceSettings, open_sources
+from common.sources import open_sources
 from dataset import Mixture
 from model import Architecture, Transformer
 
 
 @dataclass(kw_only=True)
-class Settings(RunSettings, ObjectiveSettings, Architecture, SourceSettings):
+class Settings(RunSettings, ObjectiveSettings, Architecture, ChoiceSettings):
     seq_len: int = 256  # tokens in a training window
     dropout: float = 0.0  # on the embedding and on what each layer adds
     shuffle: bool = True  # False: read the windows in order
@@ -99,6 +100,7 @@ def open_inputs(cfg: Settings) -> tuple[Blueprint, Mixture]:
 
 def main(cfg: Settings) -> None:
     with parallel.start(cfg) as world:
+        choose(cfg, world)
         with world.one_first():
             blueprint, corpus = open_inputs(cfg)
         say(corpus.report())

@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # bash run.sh [--name=value ...]    set up .venv, pretrain config/small.py on all visible GPUs, and sample
 # bash run.sh test [pytest args]    set up .venv and run the tests
+# bash run.sh all [--text=PATH] [--chats=PATH] [--minutes=7] [--out_dir=out/all] [--prompt=TEXT] [--overwrite]
+#                                   from text to an exported chat model and a report; run it again to carry on
 set -euo pipefail
 root=$(cd "$(dirname "$0")" && pwd)
 
@@ -22,20 +24,69 @@ set_up() {
   fi
 }
 
-if [ "${1:-}" = test ]; then
-  set_up dev
-  cd "$root"
-  exec "$python" -m pytest "${@:2}"
-fi
+# Runs a training script on all visible GPUs.
+train() {
+  local gpus launcher=()
+  gpus=$("$python" -c 'import torch; print(torch.cuda.device_count())')
+  [ "$gpus" -le 1 ] || launcher=(-m torch.distributed.run --standalone --nproc_per_node "$gpus")
+  "$python" ${launcher[@]+"${launcher[@]}"} "$root/$1" "${@:2}"
+}
 
-set_up parquet
-gpus=$("$python" -c 'import torch; print(torch.cuda.device_count())')
-launcher=()
-[ "$gpus" -le 1 ] || launcher=(-m torch.distributed.run --standalone --nproc_per_node "$gpus")
-"$python" ${launcher[@]+"${launcher[@]}"} "$root/pretrain.py" config/small.py "$@"
+small() {
+  local text=() chats=() minutes=7 out=out/all prompt="" overwrite=--overwrite=False argument
+  for argument; do
+    case $argument in
+      --text=*) text=(--data="${argument#*=}") ;;
+      --chats=*) chats=(--data="${argument#*=}") ;;
+      --minutes=*) minutes=${argument#*=} ;;
+      --out_dir=*) out=${argument#*=} ;;
+      --prompt=*) prompt=${argument#*=} ;;
+      --overwrite) overwrite=--overwrite ;;
+      *) echo "error: run.sh all does not know '$argument'. bash run.sh --help lists what it takes" >&2; exit 2 ;;
+    esac
+  done
+  out=${out/#\~\//$HOME/}
+  set_up parquet,plot,gguf
+  export PYTHONUTF8=1
+  [ ${#chats[@]} = 1 ] || echo "no --chats: the model will learn to answer questions about Python's library" >&2
+  # Reading the chats now makes a bad row fail before the pretraining, not after it.
+  question=$(PYTHONPATH=$root "$python" -c '
+import sft
+from common import conversations, examples, settings
+def main(cfg):
+    turns = (turn for row in examples.rows_of(cfg.data) for turn in conversations.parse(row, cfg).messages)
+    print(*[turn["content"][:500] for turn in turns if turn["role"] == "user"][:1])
+settings.launch(main, sft.Settings)' config/sft.py ${chats[@]+"${chats[@]}"})
+  prompt=${prompt:-$question}
 
-out_dir=$(PYTHONPATH=$root "$python" -c '
-import sys, pretrain
-from common.settings import parse
-print(parse(pretrain.Settings, sys.argv[1:]).out_dir)' config/small.py "$@")
-"$python" "$root/generate.py" --init_from="$out_dir" --num_samples=2
+  train pretrain.py config/auto.py ${text[@]+"${text[@]}"} --max_minutes="$minutes" --out_dir="$out/base" $overwrite
+  train sft.py config/sft.py ${chats[@]+"${chats[@]}"} --init_from="$out/base" --out_dir="$out/chat" \
+    --sample_prompts=[] $overwrite
+  "$python" "$root/export.py" --init_from="$out/chat" --out="$out/chat.gguf"
+  report "$out" "$prompt" > "$out/.report.md"
+  mv "$out/.report.md" "$out/report.md"
+  cat "$out/report.md"
+  printf '\nwrote %s. To talk to the model:\n  %q %q --init_from=%q --chat\n' \
+    "$out/report.md" "$python" "$root/generate.py" "$out/chat"
+}
+
+# Indenting keeps a model's text from being read as Markdown.
+report() {
+  printf '# From text to a chat model\n\n## Pretraining\n\n![curves](base.png)\n\n'
+  "$python" "$root/plot.py" --runs="$1/base" --out="$1/base.png"
+  printf '\nOn all of the held-out text:\n\n'
+  "$python" "$root/eval.py" --init_from="$1/base" | tail -1 | sed 's/^/    /'
+  printf '\nA sample:\n\n'
+  "$python" "$root/generate.py" --init_from="$1/base" --seed=0 --max_new_tokens=100 | sed 's/^/    /'
+  printf '\n## Chat\n\n![curves](chat.png)\n\n'
+  "$python" "$root/plot.py" --runs="$1/chat" --out="$1/chat.png"
+  printf '\nA conversation:\n\n'
+  { printf '> %s\n' "$2"; "$python" "$root/generate.py" --init_from="$1/chat" --prompt="$2" --seed=0; } | sed 's/^/    /'
+}
+
+case ${1:-} in
+  test) set_up dev; cd "$root"; exec "$python" -m pytest "${@:2}" ;;
+  all) all "${@:2}" ;;
+  -h | --help) sed -n '2,5s/^# //p' "$0" ;;
+  *) small "$@" ;;
+esac

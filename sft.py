@@ -67,7 +67,7 @@ def train(
             for batch, scale in parallel.accumulate(trained, batches, world):
                 with world.autocast():
                     measure = objective.measure(batch)  # cross-entropy or, with a teacher, its mix with the soft loss
-                    losses, balance = trained(batch.inputs, batch.targets, batch.positions, measure=measure)  # (B, T)
+                    losses, balance = trained(batch.inputs, batch.targets, batch.packing, measure=measure)  # (B, T)
                 loss, aux_loss = (losses * batch.weights).sum() * scale, balance * scale
                 scaler.scale(loss + cfg.aux_loss_coef * aux_loss).backward()
                 run.count(batch.tokens)

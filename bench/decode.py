@@ -1,4 +1,4 @@
-"""Greedy decoding beside transformers.generate, on the same model and prompts, in turn.
+"""Greedy decoding beside transformers.generate, and beside a step's matmuls alone, in turn.
 
 python bench/decode.py
 """
@@ -12,6 +12,20 @@ from paired import machine, spread
 
 from common import hf, parallel
 from common.sampling import SamplingSettings, generate
+from model import Linear
+
+
+@torch.inference_mode()
+def matmuls_alone(model: torch.nn.Module, batch: int, steps: int = 8) -> float:
+    """The seconds of one step's products with the weights, by our own kernel or PyTorch's, whichever is faster."""
+    layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
+    work, times = [(layer, torch.randn(batch, 1, layer.in_features)) for layer in layers], []
+    for forward in (Linear.forward, torch.nn.Linear.forward):
+        start = time.perf_counter()
+        for layer, x in work * steps:
+            forward(layer, x)  # type: ignore[arg-type]
+        times.append((time.perf_counter() - start) / steps)
+    return min(times)
 
 
 def main() -> None:
@@ -27,20 +41,24 @@ def main() -> None:
         print(f"{machine()}, float32, transformers {transformers.__version__}, {args.tokens} new tokens")
         for batch in (1, 16):
             prompts = [tokenizer.encode(f"In the year {1900 + 7 * row}, the") for row in range(batch)]
-            ratios = []
+            ratios, overheads = [], []
             for tokens in [2] + [args.tokens] * args.rounds:  # the first round warms up
                 start = time.perf_counter()
                 cfg = SamplingSettings(temperature=0, max_new_tokens=tokens)
-                ours = torch.tensor(list(generate(model, tokenizer, prompts, cfg, torch.Generator()))).T
+                steps = generate(model, tokenizer, prompts, cfg, torch.Generator())
+                first, prefilled = next(steps), time.perf_counter()
+                ours = torch.tensor([first, *steps]).T
                 middle = time.perf_counter()
                 inputs = torch.tensor(prompts)
                 written = theirs.generate(
                     inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=tokens, do_sample=False
                 )
                 ratios.append((time.perf_counter() - middle) / (middle - start))
+                overheads.append((middle - prefilled) / (tokens - 1) / matmuls_alone(model, batch))
             same = (ours == written[:, -tokens:]).all(dim=1).sum()
             speed = batch * tokens / (middle - start)
             print(f"batch {batch}: {spread(ratios[1:])} times as fast, {speed:.0f} tokens/s, {same} texts the same")
+            print(f"  a step takes {spread(overheads[1:])} times its matmuls' time")
 
 
 if __name__ == "__main__":

@@ -31,13 +31,3 @@ def machine() -> str:
     cpu = torch.cpu.get_capabilities()
     vectors = torch.backends.cpu.get_cpu_capability()
     return f"{cpu['cpu_name']}, {os.cpu_count()} cores, {vectors}, torch {torch.__version__}"
-
-
-def matmul_peak() -> float:
-    """The best fp32 rate, in FLOP/s, of twenty large matrix products."""
-    matrix, best = torch.randn(1536, 1536), float("inf")
-    for _ in range(20):
-        start = time.perf_counter()
-        matrix @ matrix
-        best = min(best, time.perf_counter() - start)
-    return 2 * 1536**3 / best

@@ -16,9 +16,10 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from paired import machine, matmul_peak, spread, timed
+from paired import machine, spread, timed
 
-from common import hf
+from common import devices, hf
+from common.plan import flops_per_token
 
 CONTEXT = 64
 PUBLISHED = (  # the CPU recipe in nanoGPT's README
@@ -62,10 +63,8 @@ def run_ours(text: Path, held_out: str, seed: int) -> tuple[float, float, float]
         seconds = timed("pretrain.py", "config/shakespeare_char.py", *flags, FLATLM_CACHE=f"{scratch}/cache")[0]
         model, tokenizer = hf.load(str(out), torch.device("cpu"))
         row = json.loads((out / "metrics.jsonl").read_text().splitlines()[-2])  # the last one includes validation
-    matrices = sum(p.numel() for name, p in model.named_parameters() if p.ndim == 2 and "embed" not in name)
-    flops_per_token = 6 * matrices + 12 * model.config.n_layer * model.config.dim * CONTEXT
     loss = validation_loss(model.eval(), tokenizer.encode(held_out))
-    return seconds, loss, flops_per_token * row["tokens"] / row["seconds"]
+    return seconds, loss, flops_per_token(model.config, CONTEXT) * row["tokens"] / row["seconds"]
 
 
 def main() -> None:
@@ -83,7 +82,7 @@ def main() -> None:
     shares = []
     for seed in range(args.rounds):
         ours, loss, flops = run_ours(args.text.resolve(), held_out, seed)
-        shares.append(100 * flops / matmul_peak())
+        shares.append(100 * flops / devices.matmul_peak(torch.device("cpu"), torch.float32))
         print(f"flatlm, seed {seed}: {ours:.1f} s, loss {loss:.4f}", flush=True)
         for name, recipe in (("published", PUBLISHED), ("retuned", RETUNED)):
             seconds, loss = run_nanogpt(args.nanogpt, args.text, held_out, recipe)

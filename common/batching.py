@@ -15,8 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from model import IGNORE
-
 T = TypeVar("T")
 
 
@@ -25,7 +23,7 @@ class Batch(NamedTuple):
     targets: Tensor  # (B, T), the next tokens
     weight: float  # what its summed loss counts for: the number of its targets, or the sum of their weights
     tokens: int  # what it costs: the number of its inputs
-    positions: Tensor | None = None  # (B, T), of packed sequences: each starts at 0, and padding is -1
+    packing: Any = None  # of conversations: a Packing
     weights: Any = None  # (B, T), of the targets
     examples: Sequence[int] = ()  # which of the step's examples it holds
     counts: Sequence[int] = ()  # of targets, in each of its sequences
@@ -33,7 +31,7 @@ class Batch(NamedTuple):
 
     def scored(self, values: Tensor) -> Tensor:
         """Of (B, T, ...), the entries that have a target: (N, ...), sequence after sequence."""
-        return values[self.targets != IGNORE]
+        return values.flatten(0, 1)[self.packing.places]
 
     def sums(self, values: Tensor) -> Tensor:
         """From a value for each target (N) to their sum in each sequence (S)."""
@@ -42,8 +40,8 @@ class Batch(NamedTuple):
 
     def spread(self, values: Tensor) -> Tensor:
         """From a value for each sequence (S) to one for each target (N)."""
-        counts = torch.tensor(self.counts, dtype=torch.long, device=self.inputs.device)
-        return values.to(counts.device).repeat_interleave(counts)
+        owners = torch.repeat_interleave(torch.tensor(self.counts, dtype=torch.long))
+        return values.to(self.inputs.device, non_blocking=True)[owners.to(self.inputs.device, non_blocking=True)]
 
     def select(self, per_example: Sequence[Tensor]) -> Tensor:
         """From all of the step's examples, each with a value for every target, to this batch's targets (N)."""

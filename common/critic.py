@@ -10,7 +10,7 @@ from common import files, hf, hf_config, lora, tensors
 from common.build import frozen_dtype
 from common.parallel import World
 from common.run_settings import RunSettings
-from model import balance_loss
+from model import Packing, balance_loss
 
 
 class Critic(nn.Module):
@@ -27,10 +27,10 @@ class Critic(nn.Module):
         decoder = {name: weight for name, weight in hf.weights(self).items() if name.startswith("model.")}
         tensors.load(base.folder, "model", decoder, may_have=["lm_head.weight"])
 
-    def forward(self, inputs: Tensor, targets: Tensor, positions: Tensor, measure: Any = None) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Tensor, targets: Tensor, packing: Packing, measure: Any = None) -> tuple[Tensor, Tensor]:
         """The value (B, T, 1) of the text before each target, and the summed balance loss."""
-        x, routings = self.model(self.model.embed_tokens(inputs).float(), positions, None)
-        balance = balance_loss(torch.stack(routings), targets, positions) if routings else x.new_zeros(())
+        x, routings = self.model(self.model.embed_tokens(inputs).float(), packing, None)
+        balance = balance_loss(torch.stack(routings), targets, packing) if routings else x.new_zeros(())
         return self.score(x).float().clone(), balance  # FSDP cannot hook a view
 
     def save(self, folder: Path | None) -> None:

@@ -1,13 +1,35 @@
 """What this machine can do: the device, the precision, the threads and the compiler."""
 
 import ctypes
+import math
 import os
 import platform
+import re
 import shutil
+import time
 
 import torch
 
 from common.console import UserError, notice
+
+# Dense half-precision TFLOP/s from NVIDIA's data sheets, by a part of the GPU's name. The first match counts.
+PEAKS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
+PEAKS |= {"V100": 125, "T4": 65, "RTX 4090": 165, "RTX 3090": 71}
+
+
+def peak_tflops(device: torch.device) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((peak for part, peak in PEAKS.items() if re.search(rf"\b{part}\b(?! Laptop)", name)), None)
+
+
+def matmul_peak(device: torch.device, dtype: torch.dtype, seconds: float = 0.3) -> float:
+    """The best rate, in FLOP/s, of large matrix products."""
+    size = 1024 if device.type == "cpu" else 4096
+    matrix, best, deadline = torch.ones(size, size, device=device, dtype=dtype), math.inf, math.inf
+    while (start := time.perf_counter()) < deadline:
+        (matrix @ matrix)[0, 0].item()
+        best, deadline = min(best, time.perf_counter() - start), min(deadline, time.perf_counter() + seconds)
+    return 2 * size**3 / best
 
 
 def choose_device(name: str) -> torch.device:

@@ -80,7 +80,7 @@ class Objective:
     def _teacher_logits(self, batch: Batch) -> Tensor:
         if self.stored:
             with evaluating(self._teacher):
-                return self._teacher(batch.inputs, batch.targets, batch.positions, measure=lambda x, *_: x)[0]
+                return self._teacher(batch.inputs, batch.targets, batch.packing, measure=lambda x, *_: x)[0]
         with torch.no_grad():
             logits = self._teacher(batch.inputs)
         shape = list(getattr(logits, "shape", []))

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from common.batching import Batch
 from common.parallel import World, evaluating
 from common.settings import BaseSettings
-from model import IGNORE, Measure
+from model import IGNORE, Measure, Packing
 
 Tokens = tuple[np.ndarray, np.ndarray]  # a sequence's ids, and the weight of each as a target
 
@@ -65,7 +65,9 @@ def pack(rows: Sequence[Tokens], world: World, end_to_end: bool = True) -> Batch
         for column, padding in zip(columns, (0, IGNORE, -1, 0), strict=True)
     )
     total, move = weights.sum(dtype=torch.float64).item(), world.to_device
-    return Batch(move(inputs), move(targets), total, tokens, move(positions), move(weights), counts=counts)
+    lengths = [len(ids) - 1 for ids, _ in rows] if len(inputs) == 1 else None
+    packing = Packing(move(positions), move((targets.flatten() != IGNORE).nonzero()[:, 0]), lengths)
+    return Batch(move(inputs), move(targets), total, tokens, packing, move(weights), counts=counts)
 
 
 def lay_out(examples: Sequence[Sequence[Tokens]], cfg: PackSettings, world: World) -> Iterator[Batch]:
@@ -85,7 +87,7 @@ def measure_all(
     mine: list[tuple[int, np.ndarray]] = []
     with evaluating(model), world.autocast():
         for batch in lay_out(examples, cfg, world):
-            values = batch.scored(model(batch.inputs, batch.targets, batch.positions, measure=measure)[0])
+            values = batch.scored(model(batch.inputs, batch.targets, batch.packing, measure=measure)[0])
             owners = [index for index in batch.examples for _ in examples[index]]
             mine += zip(owners, np.split(values.float().cpu().numpy(), np.cumsum(batch.counts)), strict=False)
     return [torch.from_numpy(values) for _, values in sorted(world.gather(mine), key=lambda pair: pair[0])]

@@ -183,6 +183,8 @@ def _join(cfg: DeviceSettings, scale: ScaleSettings) -> World:
         torch.cuda.set_device(device)
     devices.tune_cpu(cfg.threads, local_size, frugal=scale.zero_stage > 0)
     world = World(device, devices.choose_dtype(cfg.dtype, device), rank, size, local_rank)
+    if device.type == "cuda" and world.dtype != torch.float32:  # float32, when asked for, is exact
+        torch.set_float32_matmul_precision("high")  # TF32 for what autocast leaves out
     backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
     if scale.zero_stage and device.type != "cpu" and backend != "nccl":
         raise UserError(

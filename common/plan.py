@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from common import build, files, hf, sharding
+from common import build, devices, files, hf, sharding
 from common.console import UserError, say
 from common.optim import make_optimizer
 from common.packing import PackSettings
@@ -16,6 +16,7 @@ from common.parallel import World
 from common.run_settings import Data, RunSettings
 from common.schedule import lr_factor, warmup_steps
 from model import MAX_LOGITS, ModelConfig
+from model_t5 import T5Config
 
 GB = 1e9
 STATE_BYTES = {"adamw": 8, "muon": 4, "lion": 4, "adafactor": 0}  # of optimizer state for each weight
@@ -58,22 +59,22 @@ class Plan:
         learning = self.trained / self.parameters
         if cfg.zero_stage == 0:  # autocast keeps a copy of what it casts; a gradient is made before it is added
             working = self.trained * width * (width < 4) + 4 * head * learning * (1 + config.tie_embeddings)
-            working += 4 * self.trained * (self.world.device.type == "cpu" and size > 2)  # see parallel.wrap
+            working += 4 * self.trained * (size > 1)  # DDP holds its buckets twice while it regroups them
         else:
             # A group is gathered into a buffer and copied out of it. Its gradient goes the other way, in fp32.
             in_flight = 2 * block * width + max(block, outer) * (width + 2 * 4 * learning)
             gathered = outer + block if cfg.zero_stage == 3 else self.parameters
-            working = gathered * width + in_flight + 4 * self.trained * (cfg.zero_stage == 1)
+            working = gathered * width + in_flight + 4 * self.trained * (1 - 1 / size) * (cfg.zero_stage == 1)
             kept /= size
         kept += self.extra_bytes / (size if cfg.zero_stage else 1)
-        logits = min(tokens * config.vocab_size, math.inf if cfg.compile is True else MAX_LOGITS) * 12
+        compiled = cfg.compile is True or (cfg.compile == "auto" and self.world.device.type == "cuda")
+        logits = (
+            tokens * config.vocab_size * 3 * width if compiled else min(tokens * config.vocab_size, MAX_LOGITS) * 12
+        )
         slack = HEAP_SLACK if self.world.device.type == "cpu" and not cfg.zero_stage else 1
         device = RUNTIME[self.world.device.type] + working + slack * tokens * self._token_bytes() + logits
-        if isinstance(cfg, PackSettings) and (
-            cfg.compile is True or not cfg.packing or self.world.device.type != "cpu"
-        ):
-            packed = tokens**2 if cfg.compile is True else min(tokens, 2048) ** 2  # see make_layout
-            mask = packed if cfg.packing else tokens * self.data.longest
+        if isinstance(cfg, PackSettings) and (cfg.compile is True or not cfg.packing):  # these attend through a mask
+            mask = tokens**2 if cfg.packing else tokens * self.data.longest
             device += mask * width * (2 if cfg.activation_checkpointing else config.n_layer)
         if cfg.offload and self.world.device.type == "cuda":
             kept += 0.5 * 8 * self.parameters / size  # pinned weights and gradients are rounded up to powers of two
@@ -107,6 +108,14 @@ class Plan:
         saves = math.ceil(self.total_steps / (cfg.save_every or self.total_steps)) if counted else math.inf
         checkpoints = min(saves, cfg.keep_last + 1 if cfg.keep_last else math.inf)
         return (2 if checkpoints == math.inf else int(checkpoints)) * self.checkpoint_bytes + 2 * self.model_bytes
+
+    def utilisation(self, tokens_per_second: float) -> dict[str, float]:
+        """MFU: the share of the GPUs' half-precision peak that training a decoder's tokens takes."""
+        peak = self.cfg.peak_tflops or devices.peak_tflops(self.world.device)
+        if not peak or isinstance(self.config, T5Config):
+            return {}
+        flops = flops_per_token(self.config, self.data.mean_tokens, self.trained / self.parameters)
+        return {"mfu": flops * tokens_per_second / (1e12 * peak * self.world.size)}
 
     def add_frozen_model(self, config: ModelConfig) -> None:
         """Count a teacher or a reference model too."""
@@ -170,6 +179,16 @@ class Plan:
                 for n in steps
             )
             files.write_text(Path(cfg.rates_file), "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def flops_per_token(config: ModelConfig, context: float, trained_share: float = 1.0) -> float:
+    """Of the matmuls, forward and backward. As in PaLM and nanoGPT, attention counts in full, masked half included."""
+    visited = config.experts_per_token + config.n_shared_experts if config.n_experts else 1
+    widths = (
+        2 * (config.n_head + config.n_kv_head) * config.head_dim + 3 * visited * config.hidden_dim + config.n_experts
+    )
+    weights = config.dim * (config.n_layer * widths + config.vocab_size)
+    return (4 + 2 * trained_share) * weights + 12 * config.n_layer * config.n_head * config.head_dim * context
 
 
 def total_memory(world: World) -> float:

@@ -43,7 +43,7 @@ class Run:
         self.folder = RunFolder(self.cfg.out_dir, self.cfg.final_folder)
         self.step, self.tokens, self.seconds = 0, 0, 0.0
         self.total_steps = plan.total_steps
-        self._sums: dict[str, Any] = {}
+        self._sums: dict[str, list[Tensor]] = {}
         self._figures: dict[str, float] = {}
         self._new_tokens = self._bad_steps = self._signal = self._saved_step = 0
         self._saved_seconds = 0.0
@@ -103,7 +103,8 @@ class Run:
         """Figures that, like gradients, are summed over micro-batches and averaged over processes."""
         for name, value in figures.items():
             if name != "aux_loss" or self.model.config.n_experts:  # a dense model has none to log
-                self._sums[name] = self._sums.get(name, 0) + value.detach()
+                # The copy is done when the gradient's norm is, so reading it never waits for the optimizer.
+                self._sums.setdefault(name, []).append(value.detach().to("cpu", non_blocking=value.is_cuda))
 
     def count(self, tokens: int) -> None:
         self._new_tokens += tokens
@@ -177,7 +178,7 @@ class Run:
         orphaned = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self._parent
         stop = self._signal or orphaned * signal.SIGTERM
         clock = time.perf_counter() - self._started if self.world.is_main else 0.0
-        sums = [float(value) / self.world.size for value in self._sums.values()]
+        sums = [sum(map(float, values)) / self.world.size for values in self._sums.values()]
         stopping, self.seconds, tokens, *sums = self.world.sum([stop, clock, self._new_tokens, *sums])
         self.tokens += int(tokens)
         row = {"step": self.step, **dict(zip(self._sums, sums, strict=True)), **self._figures}
@@ -201,7 +202,7 @@ class Run:
         if self.due(self.cfg.log_every) or any(name.startswith("val_") for name in row):
             speed = (self.tokens - self._logged[0]) / (self.seconds - self._logged[1])
             self._logged = (self.tokens, self.seconds)
-            self._metrics.write(row | {"tokens_per_second": speed})
+            self._metrics.write(row | self.plan.utilisation(speed) | {"tokens_per_second": speed})
         if self.cfg.report:
             epochs = self.cfg.batch_size / len(self.data)
             course = {"total_steps": self.total_steps, "epoch": self.step * epochs}
@@ -209,8 +210,8 @@ class Run:
 
     def _check_finite(self, row: dict[str, float]) -> None:
         loss, norm = row["loss"], row["grad_norm"]
-        normal_overflow = self.scaler.is_enabled() and self.scaler.get_scale() >= 1
-        if math.isfinite(loss) and (math.isfinite(norm) or normal_overflow):
+        # Under fp16 an overflow is normal, as long as the scale can still fall.
+        if math.isfinite(loss) and (math.isfinite(norm) or (self.scaler.is_enabled() and self.scaler.get_scale() >= 1)):
             self._bad_steps = 0
         else:
             self._bad_steps += 1

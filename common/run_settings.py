@@ -47,6 +47,7 @@ class RunSettings(SamplingSettings, ScaleSettings, LoraSettings, ScheduleSetting
     check_disk: bool = True  # refuse to start without room for the checkpoints and the model
     final_folder: bool = False  # put the finished model in out_dir/final, not in out_dir itself
     tensorboard: bool = False  # also log to out_dir/tensorboard
+    peak_tflops: float | None = None  # of one device, for the mfu in the log; None: that of a known GPU
     sample_prompts: list[str] = field(default_factory=list)  # completed at every validation
     report: Callable[[dict[str, float]], None] | None = None  # in a config: gets each step's figures
     extra_meta: Callable[[Any], dict[str, Any]] | None = None  # in a config: from the settings, more for the meta file
@@ -60,7 +61,17 @@ class RunSettings(SamplingSettings, ScaleSettings, LoraSettings, ScheduleSetting
         *SamplingSettings().values(),
         *("micro_batch_size", "micro_batch_tokens", "grad_accum", "packing", "compile", "activation_checkpointing"),
         *("log_every", "eval_every", "save_every", "save_minutes", "keep_last", "tensorboard", "sample_prompts"),
-        *("out_dir", "overwrite", "cache_dir", "check_disk", "preview", "report", "extra_meta"),
+        *(
+            "out_dir",
+            "overwrite",
+            "cache_dir",
+            "check_disk",
+            "preview",
+            "report",
+            "extra_meta",
+            "peak_tflops",
+            "choose",
+        ),
         *("max_steps", "epochs", "max_minutes", "data", "val_data", "tokenizer", "init_from"),
     }
 

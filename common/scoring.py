@@ -21,7 +21,7 @@ def score(model: nn.Module, batches: Iterable[Batch], tokenizer: Tokenizer, worl
     totals = torch.zeros(4, dtype=torch.float64)
     with evaluating(model), world.autocast():
         for batch in batches:
-            nll, _ = model(batch.inputs, batch.targets, batch.positions)  # (B, T)
+            nll, _ = model(batch.inputs, batch.targets, batch.packing)  # (B, T)
             real = batch.targets != IGNORE
             sizes = token_bytes[batch.targets.clamp(min=0)] * real
             totals += torch.stack([nll.sum(), real.sum(), (nll * (sizes > 0)).sum(), sizes.sum()]).cpu()

@@ -29,6 +29,7 @@ S = TypeVar("S", bound="BaseSettings")
 @dataclasses.dataclass(kw_only=True)
 class BaseSettings:
     config_files: list[Path] = dataclasses.field(default_factory=list, init=False, repr=False)
+    given: set[str] = dataclasses.field(default_factory=set, init=False, repr=False)  # not left to their defaults
 
     def __post_init__(self) -> None:
         """Derive and cross-check values. It runs after all overrides; call `super()` first."""
@@ -77,7 +78,7 @@ def parse(settings: type[S], arguments: list[str]) -> S:
             values.update({other: None for group in groups if name in group for other in group})
         values[name] = value
     cfg = settings(**values)
-    cfg.config_files = files
+    cfg.config_files, cfg.given = files, set(values)
     return cfg
 
 

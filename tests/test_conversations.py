@@ -20,6 +20,7 @@ from common.parallel import World
 from common.records import Row
 from common.tokenizer import Tokenizer
 from dataset import Conversations, ConversationSettings
+from model import IGNORE, Packing
 
 CPU = World(torch.device("cpu"))
 
@@ -189,11 +190,17 @@ def test_validation_rows_are_never_trained_on_and_an_epoch_covers_the_rest(bpe):
 def test_each_conversation_in_a_batch_has_the_loss_that_it_has_alone(lengths, end_to_end, n_experts):
     model, rng = random_model(n_experts=n_experts), np.random.default_rng(0)
     rows = [(rng.integers(300, size=n), rng.integers(2, size=n)) for n in lengths]
-    alone = [model(batch.inputs, batch.targets, batch.positions) for batch in (pack([row], CPU) for row in rows)]
+    alone = [model(batch.inputs, batch.targets, batch.packing) for batch in (pack([row], CPU) for row in rows)]
     batch = pack(rows, CPU, end_to_end)
-    for copies in (1, 2):  # two rows take the masked path that GPUs use
-        nll, balance = model(*(x.repeat(copies, 1) for x in (batch.inputs, batch.targets, batch.positions)))
-        torch.testing.assert_close(nll[: len(batch.inputs)][batch.positions >= 0], torch.cat([x[0] for x, _ in alone]))
+    for copies in (1, 2):  # two rows take the masked path
+        inputs, targets, positions = (
+            x.repeat(copies, 1) for x in (batch.inputs, batch.targets, batch.packing.positions)
+        )
+        twice = Packing(positions, (targets.flatten() != IGNORE).nonzero()[:, 0], None)
+        nll, balance = model(inputs, targets, twice if copies > 1 else batch.packing)
+        torch.testing.assert_close(
+            nll[: len(batch.inputs)][batch.packing.positions >= 0], torch.cat([x[0] for x, _ in alone])
+        )
         torch.testing.assert_close(balance, copies * sum(x for _, x in alone))
 
 

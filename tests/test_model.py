@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import model as model_file
-from model import IGNORE, FastRMSNorm, KVCache, ModelConfig, balance_loss, rope_angles
+from model import IGNORE, FastRMSNorm, KVCache, ModelConfig, balance_loss, make_layout
 
 
 def tokens(*shape):
@@ -35,7 +35,7 @@ def test_a_prompt_fed_to_the_cache_in_pieces_gives_the_logits_of_one_pass(sizes,
 
 def test_rope_tells_distant_positions_apart_under_autocast():
     with torch.autocast("cpu", torch.bfloat16):
-        cos, _ = rope_angles(torch.tensor([4096, 4097]), random_model().config)
+        cos = make_layout(torch.zeros(1, 4098, 1), None, None, random_model().config).cos[-2:]
     torch.testing.assert_close(cos[:, 0, 0], torch.tensor([4096.0, 4097.0]).cos())
 
 

@@ -1,0 +1,99 @@
+"""On one GPU, without a network, in under ten minutes: the CUDA tests, then config/gpt2_124m.py beside nanoGPT's 124M.
+
+    python bench/gpu.py PATH/TO/nanoGPT novels/
+
+Both train on the same token files, made with a BPE of the text's own and padded to GPT-2's vocabulary. The text should
+hold at least 20 MB. Both validation losses come from the function below. Times leave out the first steps, which compile.
+"""
+
+import argparse
+import json
+import re
+import runpy
+import shutil
+import statistics
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from paired import timed
+
+from common import devices, files, hf
+from common.plan import flops_per_token
+from common.tokenizer import Tokenizer
+
+VOCAB_SIZE = 50304  # what nanoGPT takes for token files without its own meta.pkl
+
+
+@torch.no_grad()
+def validation_loss(logits_of: Callable[[torch.Tensor], torch.Tensor], path: Path, args: argparse.Namespace) -> float:
+    ids = torch.from_numpy(np.fromfile(path, dtype=np.uint16).astype(np.int64)).to(args.device)
+    windows = ids.unfold(0, args.seq_len + 1, args.seq_len)
+    return statistics.fmean(F.cross_entropy(logits_of(w[None, :-1])[0], w[1:]).item() for w in windows)
+
+
+def prepare(text: Path, folder: Path) -> None:
+    timed("prepare_data.py", f"--data={text}", f"--out_dir={folder}", f"--vocab_size={VOCAB_SIZE}")
+    tokenizer = Tokenizer.load(str(folder))
+    tokenizer.backend.add_special_tokens([f"<|{id}|>" for id in range(tokenizer.size, VOCAB_SIZE)])
+    tokenizer.save(folder)
+    files.remove(folder / "meta.json")
+
+
+def run_nanogpt(args: argparse.Namespace, scratch: Path) -> tuple[float, float]:
+    """The seconds of a step, and the validation loss."""
+    peer = Path(shutil.copytree(args.nanogpt, scratch / "peer", ignore=shutil.ignore_patterns(".git", "out*")))
+    shutil.copytree(scratch / "tokens", peer / "data/tokens")
+    flags = {"dataset": "tokens", "batch_size": args.batch_size, "gradient_accumulation_steps": 1, "eval_iters": 1}
+    flags |= dict.fromkeys(["max_iters", "lr_decay_iters", "eval_interval"], args.steps)
+    flags |= {"warmup_iters": args.steps // 10, "block_size": args.seq_len, "n_layer": args.n_layer, "log_interval": 1}
+    flags |= {"device": args.device} | ({"compile": False, "dtype": "float32"} if args.device == "cpu" else {})
+    log = timed("train.py", *(f"--{name}={value}" for name, value in flags.items()), cwd=peer)[1]
+    saved, code = torch.load(peer / "out/ckpt.pt", args.device), runpy.run_path(str(peer / "model.py"))
+    model = code["GPT"](code["GPTConfig"](**saved["model_args"])).to(args.device).eval()
+    model.load_state_dict({name.removeprefix("_orig_mod."): weight for name, weight in saved["model"].items()})
+    seconds = statistics.median(map(float, re.findall(r"time ([\d.]+)ms", log))) / 1000
+    return seconds, validation_loss(lambda x: model(x, x.contiguous())[0], scratch / "tokens/val.bin", args)
+
+
+def run_ours(args: argparse.Namespace, scratch: Path, steps: int) -> tuple[float, float, float]:
+    """The seconds of a step, the validation loss, and the TFLOP/s."""
+    flags = {"data": scratch / "tokens", "tokenizer": scratch / "tokens", "out_dir": scratch / str(steps)}
+    flags |= {name: getattr(args, name) for name in ("batch_size", "seq_len", "n_layer", "device")}
+    flags |= {"micro_batch_size": args.batch_size, "max_steps": steps, "warmup_steps": steps // 10, "val_tokens": 1}
+    flags |= {"log_every": max(1, steps // 10), "eval_every": 0, "save_every": 0, "sample_prompts": []}
+    timed("pretrain.py", "config/gpt2_124m.py", *(f"--{name}={value}" for name, value in flags.items()))
+    rows = map(json.loads, (scratch / f"{steps}/metrics.jsonl").read_text().splitlines())
+    speed = statistics.median(row["tokens_per_second"] for row in rows)
+    model, _ = hf.load(str(scratch / str(steps)), torch.device(args.device))
+    loss = validation_loss(model, scratch / "tokens/val.bin", args)
+    return args.batch_size * args.seq_len / speed, loss, speed * flops_per_token(model.config, args.seq_len) / 1e12
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("nanogpt", type=Path)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--device", default="cuda", help="cpu, with small numbers below, tries this script out")
+    for name, default in (("steps", 600), ("batch_size", 16), ("seq_len", 1024), ("n_layer", 12)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    args = parser.parse_args()
+    if args.device == "cuda":
+        print(torch.cuda.get_device_name(), timed("-m", "pytest", "-q", "tests/test_cuda.py")[1].splitlines()[-1])
+    peak = devices.peak_tflops(torch.device(args.device))
+    with tempfile.TemporaryDirectory() as scratch:
+        prepare(args.text.resolve(), Path(scratch, "tokens"))
+        theirs, loss = run_nanogpt(args, Path(scratch))
+        print(f"nanoGPT: {args.steps} steps of {1000 * theirs:.1f} ms, loss {loss:.4f}", flush=True)
+        for steps in (args.steps // 4, args.steps):
+            ours, loss, tflops = run_ours(args, Path(scratch), steps)
+            share = f"{steps * ours / (args.steps * theirs):.2f} of nanoGPT's time"
+            use = f"MFU {tflops / peak:.1%}" if peak else f"{tflops:.3g} TFLOP/s"
+            print(f"flatlm: {steps} steps of {1000 * ours:.1f} ms, loss {loss:.4f}, {share}, {use}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

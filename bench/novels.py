@@ -1,0 +1,110 @@
+"""Race nanochat on eleven novels to the bits per byte that it has on Middlemarch after four minutes.
+
+    python bench/novels.py PATH/TO/nanochat novels/
+
+Each side starts from the raw text, with a cold cache, and both models are scored by the function below.
+nanochat needs its own packages (rustbpe, wandb). --tune holds out Vanity Fair instead, and never reads Middlemarch.
+"""
+
+import argparse
+import math
+import os
+import random
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import pyarrow.parquet
+import torch
+import torch.nn.functional as F
+from paired import machine, timed
+
+from common import hf
+
+CONTEXT = 128
+# It multiplies its rates by sqrt(batch / 2^19), here 1/16. Compiling costs it more than it gains in four minutes.
+NANOCHAT = (
+    "--device-type=cpu --depth=2 --aspect-ratio=64 --head-dim=32 --window-pattern=L --max-seq-len=128 "
+    "--device-batch-size=16 --total-batch-size=2048 --matrix-lr=0.32 --embedding-lr=3 --unembedding-lr=0.1 "
+    "--scalar-lr=4 --weight-decay=0.002 --warmup-steps=5 --eval-every=-1 --core-metric-every=-1 --sample-every=-1"
+)
+
+
+@torch.no_grad()
+def bits_per_byte(logits_of: Callable[[torch.Tensor], torch.Tensor], ids: list[int], text: str) -> float:
+    """Over every token but the first, in windows of 128."""
+    windows = torch.tensor(ids).unfold(0, CONTEXT + 1, CONTEXT)
+    batches = [*windows.split(16), torch.tensor(ids[len(windows) * CONTEXT - 1 :])[None, 1:]]
+    pairs = ((logits_of(w[:, :-1]).flatten(0, 1), w[:, 1:].flatten()) for w in batches if w.size(1) > 1)
+    return sum(F.cross_entropy(*pair, reduction="sum").item() for pair in pairs) / math.log(2) / len(text.encode())
+
+
+def run_nanochat(
+    checkout: Path, novels: list[Path], held_out: str, steps: int, flags: list[str]
+) -> tuple[float, float]:
+    # It starts each row at a document and crops the rest, so it gets shuffled documents of about one row.
+    documents = [part for path in novels for part in re.findall(r"(?s).{440}\S*", path.read_text(encoding="utf-8"))]
+    random.Random(0).shuffle(documents)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["NANOCHAT_BASE_DIR"] = scratch
+        (shards := Path(scratch, "base_data_climbmix")).mkdir()
+        for number, texts in enumerate([documents, documents[:1]]):  # the last file is its validation, which is off
+            pyarrow.parquet.write_table(
+                pyarrow.table({"text": texts}), shards / f"{number}.parquet", row_group_size=1024
+            )
+        vocabulary, options = ["--vocab-size=2048"], NANOCHAT.split()
+        for flag in flags:
+            (vocabulary if flag.startswith("--vocab-size") else options).append(flag)
+        seconds = timed("-m", "scripts.tok_train", *vocabulary, cwd=checkout)[0]
+        options.append(f"--num-iterations={steps}")
+        seconds += timed("-m", "scripts.base_train", *options, cwd=checkout, TORCHDYNAMO_DISABLE="1")[0]
+        sys.path.append(str(checkout))
+        from nanochat.checkpoint_manager import load_model
+
+        model, tokenizer, _ = load_model("base", torch.device("cpu"), phase="eval")
+    start = tokenizer.get_bos_token_id()  # which opens every row that it trains on
+    return seconds, bits_per_byte(
+        lambda x: model(F.pad(x, (1, 0), value=start))[:, 1:], tokenizer.encode(held_out), held_out
+    )
+
+
+def run_ours(novels: list[Path], held_out: str, minutes: float) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as scratch:
+        flags = [f"--data={list(map(str, novels))}", f"--max_minutes={minutes}", "--val_fraction=0", "--device=cpu"]
+        seconds = timed("pretrain.py", "config/auto.py", *flags, f"--out_dir={scratch}/run", f"--cache_dir={scratch}")[
+            0
+        ]
+        model, tokenizer = hf.load(f"{scratch}/run", torch.device("cpu"))
+    return seconds, bits_per_byte(model, tokenizer.encode(held_out), held_out)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("nanochat", type=Path)
+    parser.add_argument("novels", type=Path)
+    parser.add_argument("--steps", type=int, default=1700, help="nanochat's: as many as it does in four minutes")
+    parser.add_argument("--minutes", type=float, nargs="*", default=[1.8, 3.0], help="our budgets")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--tune", action="store_true")
+    args, flags = parser.parse_known_args()
+    test = args.novels / ("vanity-fair.txt" if args.tune else "middlemarch.txt")
+    novels = [
+        path.resolve() for path in sorted(args.novels.glob("*.txt")) if path.name not in (test.name, "middlemarch.txt")
+    ]
+    held_out = test.read_text(encoding="utf-8")[: 200_000 if args.tune else None]
+    print(f"{machine()}, float32", *flags)
+    for _ in range(args.rounds):
+        print(
+            "nanochat: {:.0f} s, {:.4f} bits per byte".format(
+                *run_nanochat(args.nanochat, novels, held_out, args.steps, flags)
+            ),
+            flush=True,
+        )
+        for minutes in args.minutes:
+            print("flatlm: {:.0f} s, {:.4f} bits per byte".format(*run_ours(novels, held_out, minutes)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""Letting a config's function choose settings from the device's speed, the time and the text."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common import devices, files
+from common.console import UserError, say
+from common.corpus import RawText
+from common.parallel import World
+from common.records import as_list
+from common.sources import SourceSettings, sort_names
+
+
+@dataclass(kw_only=True)
+class ChoiceSettings(SourceSettings):
+    choose: Callable[..., dict[str, Any]] | None = None  # in a config: settings from the budget, as in config/auto.py
+
+
+def choose(cfg: Any, world: World) -> None:
+    """Fill in what the user left open. A run that goes on keeps its choices, whatever the device's speed now."""
+    if not cfg.choose:
+        return
+    if not cfg.max_minutes or cfg.init_from:
+        raise UserError("this config sizes a new model for a time: it needs --max_minutes, and no init_from")
+    chosen = _chosen(cfg, world) if world.is_main else None
+    for name, value in (world.broadcast(chosen) if world.control else chosen or {}).items():
+        setattr(cfg, name, value)
+
+
+def _chosen(cfg: Any, world: World) -> dict[str, Any]:
+    speed = devices.matmul_peak(world.device, world.dtype) * world.size
+    size, bytes_per_character = _measure_text(cfg)
+    rule = cfg.choose(flops=speed * 60 * cfg.max_minutes, size=size, bytes_per_character=bytes_per_character)
+    if unknown := rule.keys() - cfg.values().keys():
+        raise UserError(f"choose returned {', '.join(unknown)}, which is no setting")
+    meta = Path(cfg.out_dir).expanduser() / "training-meta.json"
+    stored = files.read_versioned(meta).get("settings", {}) if meta.exists() and not cfg.overwrite else {}
+    chosen = {name: stored.get(name, value) for name, value in rule.items() if name not in cfg.given}
+    say(f"# chosen for max_minutes={cfg.max_minutes:g} at {speed / 1e9:,.0f} GFLOP/s, on {size / 1e6:,.1f} MB of text")
+    say("\n".join(f"{name} = {value!r}" for name, value in chosen.items()))
+    return chosen
+
+
+def _measure_text(cfg: SourceSettings) -> tuple[float, float]:
+    """Its bytes, and those of one character. Of token files both are guessed."""
+    raw, prepared = sort_names(as_list(cfg.data))
+    bins = [file for path in prepared for file in (path.glob("train*.bin") if path.is_dir() else [path])]
+    size = 2.0 * sum(file.stat().st_size for file in bins)
+    if not raw:
+        return size, 1.0
+    text = RawText(raw, [], 0.0, cfg.text_field)
+    sample = "".join(piece.text for piece in itertools.islice(text.pieces(), 64))
+    width = len(sample.encode()) / len(sample)
+    return size + width * text.survey.characters, width
