@@ -260,16 +260,14 @@ class MoE(nn.Module):
             weights = weights / weights.sum(dim=-1, keepdim=True)
 
         # Sort the visits by expert. An expert without tokens runs too: DDP waits for its zero gradient.
-        order = choices.flatten().argsort(stable=True)  # (B * T * K)
-        counts = choices.flatten().bincount(minlength=len(self.experts))
-        inputs = x.flatten(0, 1).index_select(0, order // self.top_k).split(counts.tolist())
-        outputs = torch.cat([expert(tokens) for expert, tokens in zip(self.experts, inputs, strict=True)])
-        outputs = outputs.index_select(0, order.argsort()).view(*choices.shape, -1)  # (B, T, K, D)
-        y = (outputs * weights[..., None]).sum(dim=2).type_as(x)
-        if self.shared_expert is not None:
-            y = y + self.shared_expert(x)
         chosen = torch.zeros_like(probabilities).scatter(-1, choices, 1 / self.top_k)
-        return y, torch.stack([chosen, probabilities])
+        order = choices.flatten().argsort(stable=True)  # (B * T * K)
+        visitors, counts = order // self.top_k, chosen.count_nonzero(dim=(0, 1)).tolist()
+        inputs = x.flatten(0, 1).index_select(0, visitors).split(counts)
+        outputs = torch.cat([expert(tokens) for expert, tokens in zip(self.experts, inputs, strict=True)])
+        y = (self.shared_expert(x).type_as(x) if self.shared_expert else torch.zeros_like(x)).flatten(0, 1)
+        y = y.index_add(0, visitors, outputs * weights.flatten()[order, None])
+        return y.view_as(x), torch.stack([chosen, probabilities])
 
 
 def balance_loss(routing: Tensor, targets: Tensor, packing: Packing | None = None) -> Tensor:
