@@ -22,7 +22,7 @@ from torch import Tensor
 
 from common import chat, files, hf, hf_config, parallel, records, tasks, translation
 from common.console import UserError, notice, progress, say
-from common.conversations import FieldSettings
+from common.conversations import FieldSettings, lowered
 from common.examples import Examples, ExampleSettings, Tally, name_of, rows_of
 from common.images import Gallery, VisionSettings, with_vision
 from common.packing import PackSettings, Tokens, measure_all
@@ -107,7 +107,7 @@ class Evaluation:
 
     def choice(self) -> dict[str, Any]:
         """The likeliest option is the answer; for accuracy_norm, the likeliest per character."""
-        questions = list(map(tasks.choice, self._rows()))
+        questions = list(map(tasks.choice, self._text_rows()))
         scored = iter(self._score_options(questions))
         right, right_norm = [], []
         for question in questions:
@@ -119,7 +119,7 @@ class Evaluation:
 
     def last_word(self) -> dict[str, Any]:
         """Right if greedy decoding would write the word."""
-        scored = self._score_options(list(map(tasks.last_word, self._rows())))
+        scored = self._score_options(list(map(tasks.last_word, self._text_rows())))
         results = tasks.mean_and_error("accuracy", [float(greedy) for _, _, greedy in scored])
         results |= tasks.mean_and_error("word_loss", [loss for loss, _, _ in scored])
         return results | {"perplexity": math.exp(min(700, results["word_loss"] or 0)), "rows": len(scored)}
@@ -130,6 +130,8 @@ class Evaluation:
             asked, answer = tasks.exact(row, self.cfg)
             plain = f"Question: {asked.messages[-1]['content']}\nAnswer:"
             with row.named_in_errors():
+                if not talk and any("images" in turn for turn in asked.messages):
+                    raise UserError("this model reads no pictures")
                 questions.append((talk.prompt(asked) if talk else encode_prompt(self.tokenizer, plain), answer))
         self._look(talk)
         generator, size = torch.Generator(self.world.device).manual_seed(0), self.cfg.micro_batch_size or 16
@@ -143,7 +145,9 @@ class Evaluation:
     def bleu(self) -> dict[str, Any]:
         """Rows with the same source are its references."""
         cfg, tally, references = self.cfg, Tally(), dict[str, list[str]]()
-        for _, source, target in itertools.islice(read_pairs(cfg.data, cfg, cfg.skip_bad_rows, tally), cfg.limit):
+        for where, source, target in itertools.islice(read_pairs(cfg.data, cfg, cfg.skip_bad_rows, tally), cfg.limit):
+            with records.Row(where, [source, target]).named_in_errors():
+                self.tokenizer.encode(source + target)  # an alphabet may lack a character
             references.setdefault(source, []).append(target)
         if not references:
             raise UserError(f"no row can be scored.\n{tally.report(name_of(cfg.data))}")
@@ -171,6 +175,14 @@ class Evaluation:
         if (first := next(rows, None)) is None:
             raise UserError(f"{name_of(self.cfg.data)} has no rows")
         return itertools.chain([first], rows)
+
+    def _text_rows(self) -> Iterator[records.Row]:
+        for row in self._rows():
+            if self.cfg.image_field != "" and any(map(lowered(row.fields()).get, ("image", "images"))):
+                raise UserError(
+                    f"{row.where}: only task=exact and task=chat show pictures. --image_field= leaves them out"
+                )
+            yield row
 
     def _score_options(self, questions: list[tasks.Question]) -> list[tuple[float, int, bool]]:
         rows = []
@@ -253,6 +265,7 @@ def compare_with_transformers(name: str) -> dict[str, Any]:
 def main(cfg: Settings) -> None:
     if not cfg.data and not cfg.check_hf:
         data_of_run(cfg)  # fails before the model is loaded
+    cfg.out = cfg.out and str(Path(cfg.out).expanduser())
     results: dict[str, Any] = {}
     with parallel.start(cfg) as world, torch.no_grad():
         if cfg.data or not cfg.check_hf:

@@ -335,18 +335,20 @@ def nll(logits: Tensor, targets: Tensor, places: Tensor) -> Tensor:
 
 
 class InPlaceNLL(torch.autograd.Function):
-    """`nll` that turns the logits into their own gradient: a third of the memory, and half the passes over it."""
+    """`nll` that turns the logits into their own gradient: a third of the memory, and half the calls of exp."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        ctx.save_for_backward(torch.log_softmax(logits, dim=-1, out=logits.data), targets[:, None])
-        return F.nll_loss(logits, targets, ignore_index=IGNORE, reduction="none")
+        columns, scored = targets.clamp(min=0)[:, None], (targets != IGNORE)[:, None]
+        gap = logits.amax(dim=1, keepdim=True) - logits.gather(1, columns)  # the target's probability may underflow
+        ctx.save_for_backward(torch.softmax(logits, dim=1, out=logits.data), columns, scored)
+        return ((gap - logits.amax(dim=1, keepdim=True).log()) * scored)[:, 0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        log_probs, targets = ctx.saved_tensors
-        grad = grad[:, None] * (targets != IGNORE)
-        return log_probs.exp_().mul_(grad).scatter_add_(1, targets.clamp(min=0), -grad), None
+        probabilities, columns, scored = ctx.saved_tensors
+        grad = grad[:, None] * scored
+        return probabilities.mul_(grad).scatter_add_(1, columns, -grad), None
 
 
 def measure_in_chunks(lm_head: Any, measure: Measure, x: Tensor, targets: Tensor, places: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ python plot.py --runs out/small out/moe --x=seconds --out=race.png
 python plot.py --schedule="sft.py config/sft.py --epochs=5"
 """
 
+import glob
 import math
 import shlex
 import subprocess
@@ -59,7 +60,10 @@ def read_run(name: str) -> Curves:
 
 def plan_run(command: str) -> Curves:
     """The script's own dry run knows its defaults and the size of its data."""
-    words = shlex.split(command.replace("\\", "/"))
+    try:
+        words = shlex.split(command.replace("\\", "/"))  # as Windows writes paths
+    except ValueError as error:
+        raise UserError(f"schedule={command}: {error}. Quote words in it as in a shell") from error
     script = words.pop(0) if words and words[0] in (path.name for path in ROOT.glob("*.py")) else "pretrain.py"
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "rates.jsonl")
@@ -67,6 +71,11 @@ def plan_run(command: str) -> Curves:
         if subprocess.run(dry_run).returncode or not path.exists():
             raise UserError(f"the dry run of '{command}' gave no schedule")
         return Curves(command, [row.value for row in read_rows(path)], {})
+
+
+def label(name: str, number: int) -> str:
+    """Matplotlib's own font has European letters only, and it reads $ as the start of a formula."""
+    return name.replace("$", r"\$") if max(name) < "\u0530" else f"run {number}"
 
 
 def draw(runs: list[Curves], figures: list[str], x: str, path: Path) -> None:
@@ -84,7 +93,7 @@ def draw(runs: list[Curves], figures: list[str], x: str, path: Path) -> None:
         for colour, run in enumerate(runs):
             if points := run.points(x, figure):
                 style = {"color": f"C{colour}", "linewidth": 1.2, "marker": "." if len(points) < 20 else ""}
-                (lines[run.name.replace("$", r"\$")],) = panel.plot(*zip(*points, strict=True), **style)
+                (lines[label(run.name, colour + 1)],) = panel.plot(*zip(*points, strict=True), **style)
         if figure in ("lr", "tokens_per_second"):
             panel.set_ylim(bottom=0)
     picture.legend(lines.values(), lines, loc="outside upper center", ncols=columns, frameon=False)
@@ -110,7 +119,12 @@ def table(runs: list[Curves], figures: list[str]) -> str:
 
 
 def main(cfg: Settings) -> None:
-    out, finished = Path(cfg.out).expanduser(), [read_run(name) for name in as_list(cfg.runs)]
+    names = (
+        match
+        for name in as_list(cfg.runs)
+        for match in [name] * Path(name).exists() or sorted(glob.glob(name)) or [name]
+    )
+    out, finished = Path(cfg.out).expanduser(), list(map(read_run, names))
     if out.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"out={out} must end in .png, .svg or .pdf")
     if cfg.schedule and cfg.x == "seconds":

@@ -8,7 +8,7 @@ Validation writes a target for every held-out source, and its BLEU picks the bes
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -18,12 +18,12 @@ from common import hf, parallel, translation
 from common.batching import ByLength, micro_batches
 from common.build import Blueprint, build_model
 from common.console import UserError, say
-from common.optim import clip_and_step, make_optimizer
+from common.optim import OptimizerName, clip_and_step, make_optimizer
 from common.parallel import World
 from common.plan import Plan
 from common.run import Run
 from common.run_settings import RunSettings
-from common.schedule import lr_factor
+from common.schedule import ScheduleName, lr_factor
 from common.settings import launch
 from common.text_pairs import PairSettings, TextPairs
 from common.translation import BleuSettings, pair_batch
@@ -45,8 +45,8 @@ class Shape:
 @dataclass(kw_only=True)
 class Settings(BleuSettings, RunSettings, Shape, PairSettings):
     out_dir: str = "out/seq2seq"
-    optimizer: Literal["adamw", "muon", "lion", "adafactor"] = "adafactor"
-    schedule: Literal["cosine", "wsd", "constant", "one_cycle"] = "one_cycle"
+    optimizer: OptimizerName = "adafactor"
+    schedule: ScheduleName = "one_cycle"
     warmup_steps: int | None = None
     warmup_ratio: float | None = 0.1
     max_steps: int | None = None

@@ -99,6 +99,10 @@ def main(cfg: Settings) -> None:
             raise UserError("a teacher cannot read pictures: set --teacher=None")
         data = Conversations(cfg, talk, cfg.seed)
         say(data.report())
+        if talk.gallery:
+            say(f"pictures:  {len(talk.gallery.numbers):,}, of {talk.gallery.config.image_tokens} tokens each")
+            if not talk.gallery.numbers and (cfg.vision_tower or cfg.projector_only):
+                raise UserError(f"no row of {data.name} shows a picture. Name the column with --image_field")
         if cfg.preview:
             say(data.examples.preview(cfg.preview))
             return

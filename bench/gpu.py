@@ -3,7 +3,7 @@
     python bench/gpu.py PATH/TO/nanoGPT novels/
 
 Both train on the same token files, made with a BPE of the text's own and padded to GPT-2's vocabulary. The text should
-hold at least 20 MB. Both validation losses come from the function below. Times leave out the first steps, which compile.
+hold at least 20 MB. One function scores both. Times are of the median step, so they leave out compiling.
 """
 
 import argparse

@@ -75,7 +75,11 @@ def user_turn(text: str, images: Sequence[str] = ()) -> Message:
 
 def _place_images(messages: list[Message], fields: dict[str, Any], cfg: FieldSettings, folder: Path) -> None:
     """Give each turn the paths of its pictures. The row's own fill its <image> marks, or open the first question."""
-    name = None if cfg.image_field == "" else _choose(fields, cfg.image_field, ("image", "images"))
+    if cfg.image_field == "":
+        for message in (message for message in messages if message.pop("images", None)):
+            message["content"] = message["content"].replace(IMAGE, "")
+        return
+    name = _choose(fields, cfg.image_field, ("image", "images"))
     value = fields.pop(name) if name else None
     listed = _list(value, "images") if isinstance(value, list) or str(value).startswith('["') else [value]
     paths = [path for path in (_text(item, "picture's path").strip() for item in listed) if path]
@@ -236,7 +240,7 @@ def _content(value: Any, role: str, what: str) -> Message:
 
 def _text(value: Any, what: str) -> str:
     if _are_parts(value):
-        if others := {str(part.get("type")) for part in value} - {"text"}:
+        if others := {str(part.get("type")) for part in value} - {"text", "input_text", "output_text"}:
             raise _Malformed(f"content of the type {', '.join(others)} is not supported")
         return "".join(_text(part.get("text"), what) for part in value)
     if isinstance(value, dict | list | bytes):

@@ -38,6 +38,8 @@ def with_vision(config: ModelConfig, cfg: VisionSettings) -> ModelConfig:
     spec = files.read_json(path) if path.exists() else {}
     if spec.get("model_type") not in TOWERS:
         raise UserError(f"vision_tower={name} is of the type {spec.get('model_type')}, not one of {', '.join(TOWERS)}")
+    if not any(path.parent.glob("*processor_config.json")):
+        raise UserError(f"vision_tower={name} lacks preprocessor_config.json, which says how to resize pictures")
     width = spec.get("vision_config", spec).get("hidden_size", 768)  # a config may leave out the default
     if own and own.feature_dim != width:
         raise UserError(f"the projector was trained on {own.vision_tower} of width {own.feature_dim}, not {width}")
@@ -54,8 +56,11 @@ def open_picture(path: str) -> Any:
     try:
         with Image.open(path) as stored:
             picture: Any = ImageOps.exif_transpose(stored)
-            if picture.mode.startswith("I;16"):  # converting would clip all but the darkest greys to white
-                picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+            if picture.mode[0] in "IF":  # greys of 16 bits, or from 0 to 1. Converting would clip them, not scale
+                greys = np.asarray(picture) / (1 if picture.mode == "F" else 65535)
+                if greys.min() < 0 or greys.max() > 1:
+                    raise ValueError("its values have no known range: save it with 8 or 16 bits")
+                picture = Image.fromarray((255 * greys).round().astype(np.uint8))
             picture = picture.convert("RGBA")
     except FileNotFoundError as error:
         raise UserError(f"the picture {path} is missing") from error

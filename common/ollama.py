@@ -3,6 +3,7 @@
 import os
 
 from common import chat
+from common.console import UserError, notice
 from common.conversations import Conversation
 from common.tokenizer import Tokenizer
 
@@ -13,7 +14,11 @@ def modelfile(gguf_name: str, tokenizer: Tokenizer, context: int) -> str:
     lines = [f'FROM "./{gguf_name}"', f"PARAMETER num_ctx {min(context, 4096)}"]
     lines += [f'PARAMETER stop "{tokenizer.decode([id])}"' for id in sorted(tokenizer.stop_ids)]
     talk = chat.of_model(tokenizer)
-    template, system = _template(talk) if talk else (PROMPT, "")
+    try:
+        template, system = _template(talk) if talk else (PROMPT, "")
+    except UserError as error:
+        notice(f"warning: the Modelfile has no TEMPLATE, so Ollama will guess one: {error}")
+        return "\n".join([*lines, ""])
     return "\n".join([*lines, f'TEMPLATE """{template}"""', *[f'SYSTEM """{system}"""'] * bool(system), ""])
 
 
@@ -36,4 +41,6 @@ def _template(talk: chat.Chat) -> tuple[str, str]:
     reply = RESPONSE + second.partition(RESPONSE)[2].removesuffix(question)
     head, _, tail = system.partition(SYSTEM)
     default = render(("user", PROMPT), asking=True).removesuffix(question).removeprefix(head).removesuffix(tail)
+    if render(("user", PROMPT), asking=True) != system.replace(SYSTEM, default) * bool(default) + question:
+        raise UserError("the chat template does not write the system prompt as a turn of its own")
     return f"{{{{ if .System }}}}{system}{{{{ end }}}}{question}{reply}", default

@@ -21,6 +21,7 @@ from common.console import UserError
 from common.settings import BaseSettings
 from common.sharding import local, share, whole
 
+OptimizerName = Literal["adamw", "muon", "lion", "adafactor"]
 Group = dict[str, Any]  # params, rule, lr, ratio, betas, weight_decay
 State = dict[str, Tensor]  # what an optimizer remembers about one parameter
 UNSHARDED = ("rows", "columns")  # state that every process holds whole; all other has its parameter's shape
@@ -44,7 +45,7 @@ DEFAULTS = {
 
 @dataclass(kw_only=True)
 class OptimizerSettings(BaseSettings):
-    optimizer: Literal["adamw", "muon", "lion", "adafactor"] = "muon"  # muon leaves all but block matrices to AdamW
+    optimizer: OptimizerName = "muon"  # muon leaves all but block matrices to AdamW
     lr: float | None = None  # peak rate; None: the optimizer's default, by width, and lower with init_from
     betas: list[float] | None = None  # decay of the momentum and of the second statistic; None: by optimizer
     weight_decay: float | None = None  # on matrices only; None: by optimizer

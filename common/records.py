@@ -158,7 +158,7 @@ def read_text(path: Path) -> Iterator[str]:
 def read_rows(path: Path, header_names: Set[str] | None = None) -> Iterator[Row]:
     """The rows of a table, without the blank ones. A CSV's first row is data if it has none of `header_names`."""
     if suffix(path) not in TABLES:
-        raise UserError(f"{path}: expected a table, named {', '.join(sorted(TABLES))}")
+        raise UserError(f"{path}: expected a table, named {', '.join(sorted(TABLES))}. If it is one, rename it")
     if suffix(path) in (".csv", ".tsv"):
         return _csv_rows(path, header_names)
     return {".json": _json_rows, ".parquet": _parquet_rows}.get(suffix(path), _jsonl_rows)(path)
@@ -215,25 +215,44 @@ def _json_rows(path: Path) -> Iterator[Row]:
 
 
 def _quotes_are_text(path: Path) -> bool:
-    """A TSV file that quotes nothing has equally many tabs in each line, and quotes that enclose no cell."""
-    tabs, stray = set(), False
+    """Many TSV files quote nothing, which shows in quotes that enclose no cell."""
+    widths, stray = set(), False
     with _open(path) as file:
         for line in filter(str.strip, _lines(file, path)):
-            tabs.add(line.count("\t"))
-            cells = line.removesuffix("\n").split("\t") if '"' in line else []
-            stray |= any(cell[:1] == '"' and not re.fullmatch('("[^"]*")+', cell) for cell in cells)
-    return stray and len(tabs) == 1 and tabs != {0}
+            cells = line.rstrip("\t\n").split("\t")
+            widths.add(len(cells))
+            for cell in (cell for cell in cells if cell[:1] == '"' and not re.fullmatch('("[^"]*")+', cell)):
+                stray = True
+                if not re.fullmatch('("[^"]*")*"[^"]*', cell):  # not even the start of a cell of several lines
+                    return True
+    # The lines of one quoted cell would not all look like whole rows.
+    return stray and len(widths) == 1 and 1 not in widths
+
+
+def _separator(path: Path, lines: list[str], headerless: bool) -> str:
+    """A header's words hold no separator, so it shows the file's. Without one, only the rows together can."""
+    if "\t" in lines[0] and suffix(path) == ".tsv":
+        return "\t"
+    marks = "\t,;|" if suffix(path) == ".tsv" else ",;\t|"
+    rows = [row for row in re.sub('"[^"]*"', '""', "".join(lines)).splitlines() if row.strip()]
+    steady = [mark for mark in marks if mark in rows[0] and len({row.count(mark) for row in rows[:-1] or rows}) == 1]
+    if headerless and len(steady) > 1:
+        raise UserError(
+            f"{path} has no header, and its separator may be {' or '.join(map(repr, steady))}. Add a header"
+        )
+    return steady[0] if headerless and steady else max(marks, key=rows[0].count)
 
 
 def _csv_rows(path: Path, header_names: Set[str] | None) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW)
     with _open(path) as file:
-        # The header's words hold no separator, so it shows the file's more surely than the rows do.
-        first = next((line for line in _lines(file, path) if line.strip()), "")
-    unquoted = re.sub('"[^"]*"', '""', first)
-    separator = "\t" if "\t" in unquoted else max("\t,;|" if suffix(path) == ".tsv" else ",;|", key=unquoted.count)
+        lines = list(itertools.islice(filter(str.strip, _lines(file, path)), 100)) or [","]
+    first = lines[lines[0].lower().startswith("sep=") and len(lines) > 1]  # Excel's hint may come before it
+    names = {name.strip(' "\n') for name in re.split("[\t,;|]", first.lower())}
+    headerless = header_names is not None and header_names.isdisjoint(names)
+    separator = _separator(path, lines, headerless)
     quoting: Any = csv.QUOTE_NONE if separator == "\t" and _quotes_are_text(path) else csv.QUOTE_MINIMAL
-    padded = f"{separator} " in unquoted  # under `id, text`, a space after the separator is layout
+    padded = f"{separator} " in re.sub('"[^"]*"', '""', first)  # under `id, text`, such a space is layout
     with _open(path) as file:
         reader = csv.reader(
             _lines(file, path), delimiter=separator, quoting=quoting, skipinitialspace=padded, strict=True
@@ -244,7 +263,7 @@ def _csv_rows(path: Path, header_names: Set[str] | None) -> Iterator[Row]:
             for cells in reader:
                 if not "".join(cells).strip() or (not header and cells[0].lower() == "sep="):  # Excel's hint
                     pass
-                elif not header and header_names and header_names.isdisjoint(cell.strip().lower() for cell in cells):
+                elif not header and headerless:
                     header = [str(number + 1) for number in range(len(cells))]
                     yield Row(where, dict(zip(header, cells, strict=True)))
                 elif not header:

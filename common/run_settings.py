@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Protocol
 
 from common.console import UserError
 from common.lora import LoraSettings
-from common.optim import OptimizerSettings
+from common.optim import OptimizerName, OptimizerSettings
 from common.parallel import ScaleSettings
 from common.sampling import SamplingSettings
 from common.schedule import ScheduleSettings
@@ -94,7 +94,7 @@ class RunSettings(SamplingSettings, ScaleSettings, LoraSettings, ScheduleSetting
 class TuneSettings(RunSettings):
     """The defaults of the stages after pretraining."""
 
-    optimizer: Literal["adamw", "muon", "lion", "adafactor"] = "adamw"
+    optimizer: OptimizerName = "adamw"
     batch_size: int = 16
     max_steps: int | None = None
     epochs: float | None = 1.0

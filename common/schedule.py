@@ -7,13 +7,15 @@ from typing import ClassVar, Literal
 from common.console import UserError
 from common.settings import BaseSettings
 
+ScheduleName = Literal["cosine", "wsd", "constant", "one_cycle"]
+
 
 @dataclass(kw_only=True)
 class ScheduleSettings(BaseSettings):
     max_steps: int | None = 1000  # length in optimizer steps; of the three lengths, the last one given wins
     epochs: float | None = None  # length in passes over the data
     max_minutes: float | None = None  # length in minutes of training
-    schedule: Literal["cosine", "wsd", "constant", "one_cycle"] = "cosine"  # wsd: stable, then a linear decay
+    schedule: ScheduleName = "cosine"  # wsd: stable, then a linear decay
     warmup_steps: int | None = 20  # steps of warm-up: linear or, for one_cycle, half a cosine
     warmup_ratio: float | None = None  # warm-up as a share of the run, in place of warmup_steps
     min_lr_ratio: float = 0.05  # the floor of the decay, as a share of lr

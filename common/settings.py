@@ -199,5 +199,6 @@ def describe(settings: type) -> str:
     for field in dataclasses.fields(settings):
         if field.init:
             default = field.default_factory() if callable(field.default_factory) else field.default
-            lines.append(f"  --{f'{field.name}={default!r}':32} {meanings.get(field.name, '')}")
+            choices = f" [{_type_name(field.type)}]" if typing.get_origin(field.type) is Literal else ""
+            lines.append(f"  --{f'{field.name}={default!r}':32} {meanings.get(field.name, '')}{choices}")
     return "\n".join(lines)

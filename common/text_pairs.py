@@ -37,7 +37,7 @@ def read_pairs(
 ) -> Iterator[tuple[str, str, str]]:
     """Where each row stands, its source and its target. Without a header, columns are called 1, 2 and so on."""
     given = [name.lower() for name in (cfg.prompt_field, cfg.response_field, cfg.messages_field) if name]
-    names = {*PROMPTS, *RESPONSES, *TURNS, "source", "target", *(name for name in given if not name.isdecimal())}
+    names = set() if any(map(str.isdecimal, given)) else {*PROMPTS, *RESPONSES, *TURNS, "source", "target", *given}
     for row in rows_of(data, header_names=names):
         with tally.reading(skip_bad_rows):
             source, target = _parse(row, cfg, tally)
@@ -49,13 +49,22 @@ def read_pairs(
 
 def _parse(row: Row, cfg: FieldSettings, tally: Tally) -> tuple[str, str]:
     fields = lowered(row.value) if isinstance(row.value, dict) else {}
+    prompt, response = (name and name.lower() for name in (cfg.prompt_field, cfg.response_field))
+    if not prompt and "source" in fields and (other := [name for name in PROMPTS if fields.get(name)]):
+        if "target" in fields:
+            raise UserError(f"{row.where}: is the source in 'source' or in '{other[0]}'? Name it with --prompt_field")
+    elif "1" in fields and not (prompt or response) and len(fields) > 2 and str(fields["1"]).strip().isdecimal():
+        advice = "Name the columns by their header or their number, as in --prompt_field=2 --response_field=4"
+        raise UserError(f"{row.where}: the first column looks like an id: {excerpt(row.value, 160)}. {advice}")
     for source, target in (("source", "target"), ("1", "2")):
+        if target in fields and not response and prompt != target and not any(map(fields.get, RESPONSES)):
+            response = target
         if source in fields and target in fields:
-            prompt = cfg.prompt_field or (target if cfg.response_field == source else source)
-            response = cfg.response_field or (source if prompt == target else target)
-            cfg = replace(cfg, prompt_field=prompt, response_field=response)
+            prompt = prompt or (target if response == source else source)
+            response = response or (source if prompt == target else None)
+    cfg = replace(cfg, prompt_field=prompt, response_field=response)
     if "1" in fields:
-        tally.note(f"no header: column {cfg.prompt_field} is the source, {cfg.response_field} the target", row.where)
+        tally.note(f"no header: column {prompt} is the source, {response} the target", row.where)
     turns = conversations.parse(row, cfg, lambda what: tally.note(what, row.where)).messages
     if not turns or turns[-1]["role"] != "assistant" or any(turn.keys() & {"images", "tool_calls"} for turn in turns):
         raise UserError(f"{row.where}: expected a text and its reply, without pictures or tools: {excerpt(row.value)}")
@@ -101,6 +110,8 @@ class TextPairs:
         for _, source, target in self._read(cfg.val_data or cfg.data, self.val_tally):
             if cfg.val_data or stable_hash(source) < self._border:
                 self.references.setdefault(source, []).append(target)
+        if cfg.val_data and not self.references:
+            raise UserError(f"no row can be validated on.\n{self.val_tally.report(name_of(cfg.val_data))}")
         key = files.digest([digest.hexdigest(), self.references])
 
         # A BPE sees a sample of the training rows. An alphabet needs every row, or some could not be scored.
@@ -128,7 +139,8 @@ class TextPairs:
     def _encode(self) -> None:
         ids, ends, limit = array("I"), array("q", [0]), self.cfg.seq_len
         for where, *texts in self._training_rows():
-            source, target = (self.tokenizer.encode(text) + [self.tokenizer.eos_id] for text in texts)
+            with Row(where, texts).named_in_errors():
+                source, target = (self.tokenizer.encode(text) + [self.tokenizer.eos_id] for text in texts)
             if self.tokenizer.unknown_id in source + target:
                 self.tally.note("has characters that the tokenizer lacks, which become its unknown token", where)
             if max(len(source), len(target)) > limit:
@@ -142,5 +154,6 @@ class TextPairs:
 
     def report(self) -> str:
         lines = [self.tally.report(self.name, f"; {len(self.ids):,} training tokens")]
+        lines += [f"  the first pair: {excerpt([self.tokenizer.decode(ids.tolist()) for ids in self[0]], 160)}"]
         lines += [self.val_tally.report(name_of(self.cfg.val_data))] if self.cfg.val_data else []
         return "\n".join([*lines, f"{len(self):,} pairs to train on, {len(self.references):,} sources to validate on"])

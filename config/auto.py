@@ -1,7 +1,6 @@
 # One dial: give the text and the time, and the rest is chosen for this device, and printed.
 #   python pretrain.py config/auto.py --data=books/ --max_minutes=5
 # A setting that you give yourself stays as it is. Without --data the text is Python's standard library.
-import math
 
 from common.stdlib import source_files
 

@@ -1,5 +1,5 @@
 # A small translator from scratch, in a quarter of an hour on two CPU cores. Give sentence pairs as --data=...
-# Tatoeba's tab-separated files work as they are; --prompt_field=2 turns the direction round.
+# A table without a header has the source in column 1 and the target in column 2; --prompt_field=2 swaps them.
 out_dir = "out/translate"
 vocab_size = 6000
 seq_len = 64

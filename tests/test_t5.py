@@ -226,3 +226,37 @@ def test_each_script_names_the_kind_of_model_that_it_needs(translator, base_run,
     ]:
         with pytest.raises(UserError, match=message):
             call(script, **values)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "fields", "expected"),
+    [
+        ("a.csv", "Hello, Tom;Hallo\nYes;Ja\nNo;Nein\n", {}, [("Hello, Tom", "Hallo"), ("Yes", "Ja"), ("No", "Nein")]),
+        ("a.csv", "a, b;c\n", {}, "separator may be"),
+        ("a.tsv", 'He said "hi, Tom.\tEr "hallo, Tom.\n', {}, [('He said "hi, Tom.', 'Er "hallo, Tom.')]),
+        (
+            "a.tsv",
+            '"Wait.\tWarte.\ne\tf\t\nNow."\tJetzt.\n',
+            {},
+            [('"Wait.', "Warte."), ("e", "f"), ('Now."', "Jetzt.")],
+        ),
+        ("a.tsv", '"Go," he said.\tGeh.\nlone\n', {}, [('"Go," he said.', "Geh.")]),
+        ("a.tsv", 'source\ttarget\n"two\nlines"\tb\n', {}, [("two\nlines", "b")]),
+        ("a.csv", "id,en,zh\n1,cat,猫\n", {}, "line 2: the first column looks like an id"),
+        ("a.tsv", "12\tcat\t50\t猫\n", {"prompt_field": "2", "response_field": "4"}, [("cat", "猫")]),
+        ("a.tsv", "answer\t回答\n", {"prompt_field": "1"}, [("answer", "回答")]),
+        ("a.csv", "Source,Target\na,b\n", {"prompt_field": "Target"}, [("b", "a")]),
+        ("a.csv", "Source,Target\na,b\n", {"response_field": "Source"}, [("b", "a")]),
+        ("a.csv", "input,target\na,b\n", {}, [("a", "b")]),
+        ("a.csv", "prompt,response,source\na,b,web\n", {}, [("a", "b")]),
+        ("a.csv", "input,target,source\na,b,web\n", {}, "in 'source' or in 'input'"),
+    ],
+)
+def test_an_unclear_table_is_read_rightly_or_refused(tmp_path, name, text, fields, expected):
+    (tmp_path / name).write_bytes(text.encode())
+    rows = read_pairs(str(tmp_path / name), FieldSettings(**fields), False, Tally())
+    if isinstance(expected, str):
+        with pytest.raises(UserError, match=expected):
+            list(rows)
+    else:
+        assert [row[1:] for row in rows] == expected

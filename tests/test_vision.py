@@ -85,6 +85,8 @@ def test_pictures_come_out_as_a_viewer_shows_them(tmp_path):
 
     assert seen(Image.new("L", (1, 1), 77), "grey.png") == [[[77] * 3]]
     assert seen(Image.fromarray(np.array([[77 * 257]], dtype=np.uint16)), "deep.png") == [[[77] * 3]]
+    assert seen(Image.fromarray(np.array([[77 * 257]], dtype=np.uint16)), "deep.pgm") == [[[77] * 3]]
+    assert seen(Image.new("F", (1, 1), 0.2), "float.tiff") == [[[51] * 3]]
     assert seen(Image.new("RGBA", (1, 1), (0, 0, 0, 0)), "clear.png") == [[[255] * 3]]
     assert seen(Image.new("LA", (1, 1), (0, 128)), "half.png") == [[[127] * 3]]
     assert seen(Image.new("P", (1, 1), 0), "palette.png", transparency=0) == [[[255] * 3]]
@@ -176,3 +178,16 @@ def test_packed_rows_and_two_processes_give_the_curve_of_single_rows(run, tmp_pa
         assert_same_curve(tmp_path / job, tmp_path / job[:-2])
         projectors = (load_file(tmp_path / name / "projector.safetensors") for name in (job, job[:-2]))
         torch.testing.assert_close(*projectors, atol=1e-3, rtol=0)
+
+
+def test_pictures_are_never_passed_over_in_silence(run, seeing, base_run, chat_file, tmp_path):
+    row = {"image": "red.png", "question": "a", "choices": ["the", "us"], "answer": "us"}
+    data = write_rows(tmp_path / "rows.jsonl", [row])
+    with pytest.raises(UserError, match="line 1: only task=exact"):
+        call("eval", init_from=seeing, data=data)
+    with pytest.raises(UserError, match="line 1: this model reads no pictures"):
+        call("eval", init_from=base_run, data=data, task="exact")
+    with pytest.raises(UserError, match="shows a picture"):
+        call("sft", **run | {"data": chat_file}, out_dir=tmp_path / "out")
+    row = parts({"type": "input_image", "image_url": "x.png"}, {"type": "input_text", "text": "a"})
+    assert parse(Row("here", row), FieldSettings(image_field="")).messages[0] == {"role": "user", "content": "a"}
