@@ -9,7 +9,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -50,17 +50,19 @@ class OptimizerSettings(BaseSettings):
     betas: list[float] | None = None  # decay of the momentum and of the second statistic; None: by optimizer
     weight_decay: float | None = None  # on matrices only; None: by optimizer
     adamw_lr_ratio: float = 0.25  # muon: the rate of the head, norms, biases and routers, as a share of lr
+    adamw_betas: list[float] = field(default_factory=lambda: [0.7, 0.97])  # muon: the betas of those, and the embedding
     embedding_lr_ratio: float | None = None  # the rate of an untied embedding, as a multiple of lr; None: by optimizer
     projector_lr: float = 1e-3  # the peak rate of a vision model's projector, which AdamW trains
     grad_clip: float = 1.0  # largest gradient norm; 0: no clipping
 
     LR_SHARE: ClassVar[float] = 1.0  # of the default rate, for stages that must move gently
-    LIMITS: ClassVar[dict] = {"betas": (0, 0.999999)}
+    LIMITS: ClassVar[dict] = dict.fromkeys(["betas", "adamw_betas"], (0, 0.999999))
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.betas is not None and len(self.betas) != 2:
-            raise UserError(f"betas needs two numbers, as in --betas=0.9,0.95, not {self.betas}")
+        for name in ("betas", "adamw_betas"):
+            if (betas := getattr(self, name)) is not None and len(betas) != 2:
+                raise UserError(f"{name} needs two numbers, as in --{name}=0.9,0.95, not {betas}")
 
 
 def _buffers(name: str, like: list[Tensor], states: list[State]) -> list[Tensor]:
@@ -195,9 +197,11 @@ def make_optimizer(model: Any, cfg: OptimizerSettings, fine_tuning: bool = False
         if param.requires_grad:
             groups[rule, ratio, decay].append(param)
     param_groups = [
-        {"params": members, "rule": rule, "lr": lr * ratio, "ratio": ratio, "betas": betas, "weight_decay": decay}
+        {"params": members, "rule": rule, "lr": lr * ratio, "ratio": ratio, "weight_decay": decay}
         for (rule, ratio, decay), members in groups.items()
     ]
+    for group in param_groups:
+        group["betas"] = betas if group["rule"] == cfg.optimizer else cfg.adamw_betas
     return Optimizer(param_groups, lr)
 
 

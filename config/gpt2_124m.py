@@ -17,6 +17,7 @@ max_steps = 19_073
 schedule = "wsd"
 warmup_steps = 100
 betas = [0.95, 0.95]
+adamw_betas = [0.8, 0.95]
 
 eval_every = 500
 save_every = 500
