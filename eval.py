@@ -20,10 +20,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common import chat, files, hf, hf_config, parallel, records, tasks, translation
+from common import chat, files, hf, parallel, records, tasks, translation
 from common.console import UserError, notice, progress, say
 from common.conversations import FieldSettings, lowered
 from common.examples import Examples, ExampleSettings, Tally, name_of, rows_of
+from common.hf_check import compare_with_transformers
 from common.images import Gallery, VisionSettings, with_vision
 from common.packing import PackSettings, Tokens, measure_all
 from common.parallel import World
@@ -235,31 +236,6 @@ def detect_task(cfg: Settings, t5: bool) -> str:
     rows = records.read_rows(tables[0]) if tables and not tokens else []
     first = next((row for row in rows if not isinstance(row.value, UserError)), None)
     return tasks.detect(first, cfg.text_field) if first else "text"
-
-
-def compare_with_transformers(name: str) -> dict[str, Any]:
-    """After an edit to model.py, this tells whether other tools can still run the model."""
-    try:
-        from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
-    except ImportError as error:
-        raise UserError("check_hf needs `pip install transformers`") from error
-    folder = hf.find(name, t5=None).folder
-    model, tokenizer = hf.load(str(folder), torch.device("cpu"))
-    if hf_config.model_type(model.config) == "flatlm":
-        raise UserError(f"{folder} uses an option that no stock model has, so transformers does not open it")
-    ordinary = sorted(set(tokenizer.vocab.values()) - set(tokenizer.special.values()))
-    text = tokenizer.decode(ordinary[:: max(1, len(ordinary) // 64)])
-    ids = tokenizer.prefix + tokenizer.encode(text) + [tokenizer.eos_id] * isinstance(model, T5)
-    inputs = torch.tensor([ids[: model.config.seq_len]])
-    if isinstance(model, T5):
-        other = AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=torch.float32)
-        ours, theirs = model(inputs, sources=inputs), other(inputs, decoder_input_ids=inputs).logits
-    else:
-        ours, theirs = model(inputs), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(inputs).logits
-    difference = (ours - theirs).abs().max().item()
-    same_ids = AutoTokenizer.from_pretrained(folder)(text)["input_ids"] == ids
-    matches = same_ids and difference <= 1e-4 * max(1.0, theirs.abs().max().item())
-    return {"hf_matches": matches, "hf_same_ids": same_ids, "hf_logit_difference": difference}
 
 
 def main(cfg: Settings) -> None:

@@ -2,7 +2,7 @@
 
     python bench/digits.py out/small [--name=value ...]
 
-The control gives the held-out questions each other's pictures, and must fall to chance.
+The control pairs the held-out pictures and answers at random, and must fall to chance.
 """
 
 import argparse

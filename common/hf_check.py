@@ -1,0 +1,34 @@
+"""Asking transformers whether it computes from a model folder what this code does."""
+
+from typing import Any
+
+import torch
+
+from common import hf, hf_config
+from common.console import UserError
+from model_t5 import T5
+
+
+def compare_with_transformers(name: str) -> dict[str, Any]:
+    """After an edit to model.py, this tells whether other tools can still run the model."""
+    try:
+        from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+    except ImportError as error:
+        raise UserError("check_hf needs `pip install transformers`") from error
+    folder = hf.find(name, t5=None).folder
+    model, tokenizer = hf.load(str(folder), torch.device("cpu"))
+    if hf_config.model_type(model.config) == "flatlm":
+        raise UserError(f"{folder} uses an option that no stock model has, so transformers does not open it")
+    ordinary = sorted(set(tokenizer.vocab.values()) - set(tokenizer.special.values()))
+    text = tokenizer.decode(ordinary[:: max(1, len(ordinary) // 64)])
+    ids = tokenizer.prefix + tokenizer.encode(text) + [tokenizer.eos_id] * isinstance(model, T5)
+    inputs = torch.tensor([ids[: model.config.seq_len]])
+    if isinstance(model, T5):
+        other = AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=torch.float32)
+        ours, theirs = model(inputs, sources=inputs), other(inputs, decoder_input_ids=inputs).logits
+    else:
+        ours, theirs = model(inputs), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(inputs).logits
+    difference = (ours - theirs).abs().max().item()
+    same_ids = AutoTokenizer.from_pretrained(folder)(text)["input_ids"] == ids
+    matches = same_ids and difference <= 1e-4 * max(1.0, theirs.abs().max().item())
+    return {"hf_matches": matches, "hf_same_ids": same_ids, "hf_logit_difference": difference}
