@@ -18,6 +18,7 @@ from common.batching import of_step
 from common.build import Blueprint, build_model
 from common.console import UserError, progress, say
 from common.examples import Examples, Pairs
+from common.fast_loss import fast_nll
 from common.optim import clip_and_step, make_optimizer
 from common.packing import measure_all
 from common.parallel import World
@@ -81,7 +82,9 @@ def train(cfg: Settings, world: World, plan: Plan, model: Transformer, data: Con
 
             for batch, scale in parallel.accumulate(trained, batches, world):
                 with world.autocast():
-                    losses, balance = trained(batch.inputs, batch.targets, batch.packing)  # (B, T), ()
+                    losses, balance = trained(
+                        batch.inputs, batch.targets, batch.packing, measure=fast_nll
+                    )  # (B, T), ()
                 log_probs = -batch.sums(batch.scored(losses)).view(-1, 2)  # (P, 2): chosen, rejected
                 log_ratios = log_probs - reference["train"][pairs[batch.examples]].to(world.device)
                 lengths = torch.tensor(batch.counts, device=world.device).view(-1, 2)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 IGNORE = -100  # a target that adds nothing to the loss
-MAX_LOGITS = 2**25  # logits alive at once in the loss, so that the vocabulary does not set the memory
+MAX_LOGITS = 3 * 2**25  # alive at once in the loss, with copies, so that the vocabulary does not set the memory
 # Figures of N tokens, (N) or (N, k), from their logits (N, V), their targets, and their places in the flat batch.
 Measure = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -92,9 +92,9 @@ class KVCache:
 class Packing(NamedTuple):
     """How sequences share the rows of a batch. The host knows it, so no step has to wait for a GPU to tell."""
 
-    positions: Tensor  # (B, T): each sequence starts at 0, and padding is -1
+    positions: Tensor  # (B, T): within each sequence; padding is -1
     places: Tensor  # (N): where the flat batch has a target
-    lengths: list[int] | None  # of the sequences, if they lie end to end in one row
+    spans: list[tuple[int, int]] | None  # in one row: each one's own length, and the start it shares with the last
 
 
 class Layout(NamedTuple):
@@ -103,7 +103,7 @@ class Layout(NamedTuple):
     cos: Tensor  # (B, T, 1, head_dim), or without B
     sin: Tensor
     mask: Tensor | None  # (B, 1, T, keys); None: causal
-    lengths: list[int] | None  # of sequences that attend apart, in place of a mask
+    spans: list[tuple[int, int]] | None  # of sequences that attend apart, in place of a mask
     cache: KVCache | None
 
 
@@ -111,16 +111,16 @@ def make_layout(x: Tensor, packing: Packing | None, cache: KVCache | None, confi
     start = cache.length if cache else 0
     keys = torch.arange(start + x.size(1), device=x.device)
     queries, positions, mask = keys[start:, None], packing.positions if packing else keys[start:], None
-    lengths = packing.lengths if packing and not torch.compiler.is_compiling() else None  # each list would recompile
+    spans = packing.spans if packing and not torch.compiler.is_compiling() else None  # each list would recompile
     if cache and cache.padding is not None:
         positions = positions - cache.padding
-    if positions.ndim == 2 and not lengths:  # a token at position p sees itself and the p tokens before it
+    if positions.ndim == 2 and not spans:  # a token at position p sees itself and the p tokens before it
         mask = (keys <= queries) & (keys >= queries - positions.clamp(min=0)[:, None, :, None])
     elif start and x.size(1) > 1:
         mask = keys <= queries
     angles = positions[..., None, None] * rope_frequencies(config, x.device)
     cos, sin = angles.cos(), angles.sin()
-    return Layout(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1), mask, lengths, cache)
+    return Layout(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1), mask, spans, cache)
 
 
 def rope_frequencies(config: ModelConfig, device: torch.device) -> Tensor:
@@ -198,7 +198,7 @@ class Attention(nn.Module):
         v = self.v_proj(x).view(heads).transpose(1, 2)
         if layout.cache is not None:
             k, v = layout.cache.extend(self, k, v)
-        y = attend_apart(q, k, v, layout.lengths) if layout.lengths else attend(q, k, v, layout.mask)
+        y = attend_apart(q, k, v, layout.spans) if layout.spans else attend(q, k, v, layout.mask)
         return self.o_proj(y.reshape(B, T, -1))
 
 
@@ -217,15 +217,21 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tenso
     return y.transpose(1, 2)
 
 
-def attend_apart(q: Tensor, k: Tensor, v: Tensor, lengths: list[int]) -> Tensor:
+def attend_apart(q: Tensor, k: Tensor, v: Tensor, spans: list[tuple[int, int]]) -> Tensor:
     """The same for sequences in one row. A mask would spend most work on pairs from different ones."""
-    if not (q.is_cuda and q.dtype == torch.bfloat16 and q.size(-1) % 8 == 0):
-        return torch.cat([attend(*one) for one in zip(*(t.split(lengths, 2) for t in (q, k, v)), strict=True)], dim=1)
-    from torch.nn.attention.varlen import varlen_attn  # flash attention
+    lengths, starts = zip(*spans, strict=True)
+    if q.is_cuda and q.dtype == torch.bfloat16 and q.size(-1) % 8 == 0 and not any(starts):
+        from torch.nn.attention.varlen import varlen_attn  # flash attention
 
-    borders = torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32).to(q.device, non_blocking=True)
-    q, k, v = (t[0].transpose(0, 1).repeat_interleave(q.size(1) // t.size(1), dim=1) for t in (q, k, v))
-    return cast(Tensor, varlen_attn(q, k, v, borders, borders, max(lengths), max(lengths), window_size=(-1, 0)))
+        borders = torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32).to(q.device, non_blocking=True)
+        q, k, v = (t[0].transpose(0, 1).repeat_interleave(q.size(1) // t.size(1), dim=1) for t in (q, k, v))
+        return cast(Tensor, varlen_attn(q, k, v, borders, borders, max(lengths), max(lengths), window_size=(-1, 0)))
+    outputs, pairs = [], torch.stack([k, v])
+    for start, queries, own in zip(starts, q.split(lengths, dim=2), pairs.split(lengths, dim=3), strict=True):
+        pairs = torch.cat([pairs[:, :, :, :start], own], dim=3) if start else own
+        mask = q.new_ones(own.size(3), pairs.size(3), dtype=torch.bool).tril(start) if start else None
+        outputs.append(attend(queries, *pairs.unbind(), mask=mask))
+    return torch.cat(outputs, dim=1)
 
 
 class MLP(nn.Module):
@@ -334,32 +340,13 @@ def nll(logits: Tensor, targets: Tensor, places: Tensor) -> Tensor:
     return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none")
 
 
-class InPlaceNLL(torch.autograd.Function):
-    """`nll` that turns the logits into their own gradient: a third of the memory, and half the calls of exp."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        columns, scored = targets.clamp(min=0)[:, None], (targets != IGNORE)[:, None]
-        gap = logits.amax(dim=1, keepdim=True) - logits.gather(1, columns)  # the target's probability may underflow
-        ctx.save_for_backward(torch.softmax(logits, dim=1, out=logits.data), columns, scored)
-        return ((gap - logits.amax(dim=1, keepdim=True).log()) * scored)[:, 0]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        probabilities, columns, scored = ctx.saved_tensors
-        grad = grad[:, None] * scored
-        return probabilities.mul_(grad).scatter_add_(1, columns, -grad), None
-
-
 def measure_in_chunks(lm_head: Any, measure: Measure, x: Tensor, targets: Tensor, places: Tensor) -> Tensor:
-    if torch.compiler.is_compiling():  # the compiler fuses the loss by itself
+    def head(x: Tensor, targets: Tensor, places: Tensor) -> Tensor:
         return measure(lm_head(x).float(), targets, places)
 
-    def head(x: Tensor, targets: Tensor, places: Tensor) -> Tensor:
-        logits = lm_head(x).float()
-        return InPlaceNLL.apply(logits, targets) if measure is nll else measure(logits, targets, places)
-
-    size = max(1, MAX_LOGITS * (3 if measure is nll and x.is_cpu else 1) // len(lm_head.weight))
+    if torch.compiler.is_compiling():  # the compiler fuses the loss by itself
+        return head(x, targets, places)
+    size = max(1, MAX_LOGITS // getattr(measure, "copies", 3) // len(lm_head.weight))
     *chunks, last = zip(x.split(size), targets.split(size), places.split(size), strict=True)
     return torch.cat([*(checkpoint(head, *chunk, use_reentrant=False) for chunk in chunks), head(*last)])
 

@@ -15,6 +15,7 @@ from paired import machine, spread, timed
 
 import pretrain
 from common import devices, settings
+from common.fast_loss import fast_nll
 from common.hf_config import new_config
 from common.optim import clip_and_step, make_optimizer
 from common.plan import flops_per_token
@@ -39,7 +40,7 @@ def stepper(recipe: str, *flags: str) -> tuple[Callable[[int], float], float, in
         start = time.perf_counter()
         for _ in range(count):
             for rows in tokens.split(cfg.micro_batch_size or max(1, 2048 // cfg.seq_len)):
-                losses, balance = model(rows, rows.flip(1))
+                losses, balance = model(rows, rows.flip(1), measure=fast_nll)
                 ((losses.sum() + cfg.aux_loss_coef * balance) / tokens.numel()).backward()
             clip_and_step(optimizer, scaler, cfg.grad_clip)
         return (time.perf_counter() - start) / count

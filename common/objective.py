@@ -12,6 +12,7 @@ from torch import Tensor
 from common import build, hf
 from common.batching import Batch
 from common.console import UserError
+from common.fast_loss import fast_nll
 from common.parallel import evaluating
 from common.plan import Plan
 from common.settings import BaseSettings
@@ -62,7 +63,7 @@ class Objective:
     def measure(self, batch: Batch) -> Measure:
         """Each token's loss: (1 - kd_coef) * cross-entropy + kd_coef * soft loss."""
         if not self.cfg.teacher:
-            return nll
+            return fast_nll
         size, coef = self.tokenizer.size, self.cfg.kd_coef  # models may pad one vocabulary differently
         teacher = self._teacher_logits(batch).flatten(0, 1)[:, :size]
 

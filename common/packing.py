@@ -1,5 +1,6 @@
 """Laying sequences of different lengths out in micro-batches, without padding and without seeing each other."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from common.parallel import World, evaluating
 from common.settings import BaseSettings
 from model import IGNORE, Measure, Packing
 
+MIN_SHARED = 16  # tokens; a shorter start costs more to share than to compute
 Tokens = tuple[np.ndarray, np.ndarray]  # a sequence's ids, and the weight of each as a target
 
 
@@ -23,6 +25,7 @@ class PackSettings(BaseSettings):
     micro_batch_size: int | None = None  # examples that a process computes at once; None: what fits
     micro_batch_tokens: int | None = None  # most tokens in a micro-batch of several examples; None: what fits
     packing: bool = True  # lay a micro-batch's sequences end to end; False: in padded rows
+    share_starts: bool = True  # on a CPU, compute a prompt once for packed sequences that all start with it
 
     LIMITS: ClassVar[dict] = {"micro_batch_tokens": (1, math.inf)}
 
@@ -45,19 +48,30 @@ def packed_micro_batches(
             pieces[lightest].append(index)
             loads[lightest] += lengths[index]
         if all(load <= max_tokens or len(piece) == 1 for load, piece in zip(loads, pieces, strict=True)):
-            return pieces[rank::world_size]
+            return [sorted(piece) for piece in pieces[rank::world_size]]  # those with one prompt stay side by side
         count += world_size
 
 
-def pack(rows: Sequence[Tokens], world: World, end_to_end: bool = True) -> Batch:
-    """Sequences, each its ids and their weights as targets, as a batch in which none sees another."""
+def shared_start(before: Tokens, row: Tokens) -> int:
+    """How many of a sequence's first inputs the one before it computes too. Those that have a target stay."""
+    limit = min(len(before[0]) - 1, int(np.argmax(row[1][1:] > 0)))
+    count = int(np.argmin(np.append(before[0][:limit] == row[0][:limit], False)))
+    return count if count >= MIN_SHARED else 0
+
+
+def pack(rows: Sequence[Tokens], world: World, end_to_end: bool = True, share: bool = False) -> Batch:
+    """Sequences, each its ids and their weights as targets, as a batch in which each gets what it would alone."""
     tokens = sum(len(ids) - 1 for ids, _ in rows)
     counts = [int(np.count_nonzero(weights[1:])) for _, weights in rows]
     rows = rows or [(np.zeros(2), np.zeros(2))]  # without targets, to keep a process in step
+    share = share and end_to_end and world.device.type == "cpu"
+    starts = [0, *(shared_start(*pair) if share else 0 for pair in itertools.pairwise(rows))]
+    rows = [(ids[start:], weights[start:]) for (ids, weights), start in zip(rows, starts, strict=True)]
+    spans = [(len(ids) - 1, start) for (ids, _), start in zip(rows, starts, strict=True)]
     columns = [
         [torch.tensor(ids[:-1].astype(np.int64)) for ids, _ in rows],
         [torch.tensor(np.where(weights[1:] > 0, ids[1:].astype(np.int64), IGNORE)) for ids, weights in rows],
-        [torch.arange(len(ids) - 1) for ids, _ in rows],
+        [torch.arange(start, start + length) for length, start in spans],
         [torch.tensor(weights[1:].astype(np.float32)) for _, weights in rows],
     ]
     inputs, targets, positions, weights = (
@@ -65,8 +79,8 @@ def pack(rows: Sequence[Tokens], world: World, end_to_end: bool = True) -> Batch
         for column, padding in zip(columns, (0, IGNORE, -1, 0), strict=True)
     )
     total, move = weights.sum(dtype=torch.float64).item(), world.to_device
-    lengths = [len(ids) - 1 for ids, _ in rows] if len(inputs) == 1 else None
-    packing = Packing(move(positions), move((targets.flatten() != IGNORE).nonzero()[:, 0]), lengths)
+    places = (targets.flatten() != IGNORE).nonzero()[:, 0]
+    packing = Packing(move(positions), move(places), spans if len(inputs) == 1 else None)
     return Batch(move(inputs), move(targets), total, tokens, packing, move(weights), counts=counts)
 
 
@@ -77,7 +91,9 @@ def lay_out(examples: Sequence[Sequence[Tokens]], cfg: PackSettings, world: Worl
         lengths = [len(examples[0]) * max(len(ids) - 1 for example in examples for ids, _ in example)] * len(examples)
     limits = cfg.micro_batch_size, cfg.micro_batch_tokens or sum(lengths)
     for piece in packed_micro_batches(lengths, world.rank, world.size, *limits):
-        yield pack([row for index in piece for row in examples[index]], world, cfg.packing)._replace(examples=piece)
+        yield pack([row for index in piece for row in examples[index]], world, cfg.packing, cfg.share_starts)._replace(
+            examples=piece
+        )
 
 
 def measure_all(

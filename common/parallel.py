@@ -232,7 +232,7 @@ def _compile_blocks(model: Any) -> nn.Module:
 
     def when_training(block: nn.Module) -> Callable:
         eager, compiled = block.forward, torch.compile(block.forward)
-        return lambda *args: (compiled if block.training and not getattr(args[1], "lengths", None) else eager)(*args)
+        return lambda *args: (compiled if block.training and not getattr(args[1], "spans", None) else eager)(*args)
 
     for block in sharding.blocks(model):
         block.forward = when_training(block)

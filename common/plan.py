@@ -69,7 +69,7 @@ class Plan:
         kept += self.extra_bytes / (size if cfg.zero_stage else 1)
         compiled = cfg.compile is True or (cfg.compile == "auto" and self.world.device.type == "cuda")
         logits = (
-            tokens * config.vocab_size * 3 * width if compiled else min(tokens * config.vocab_size, MAX_LOGITS) * 12
+            3 * width * tokens * config.vocab_size if compiled else 4 * min(3 * tokens * config.vocab_size, MAX_LOGITS)
         )
         slack = HEAP_SLACK if self.world.device.type == "cpu" and not cfg.zero_stage else 1
         device = RUNTIME[self.world.device.type] + working + slack * tokens * self._token_bytes() + logits
@@ -134,6 +134,7 @@ class Plan:
         if len(set(self.world.gather([self.data.fingerprint]))) > 1:
             raise UserError("the processes read different data. Give all the same files, or seed the data function")
         if isinstance(cfg, PackSettings):
+            cfg.share_starts &= not (config.n_experts or cfg.compile)  # both need each sequence whole
             limit = cfg.micro_batch_tokens = cfg.micro_batch_tokens or self.fitting_tokens()
         else:
             cfg.micro_batch_size = cfg.micro_batch_size or self.fitting_tokens() // self.data.longest

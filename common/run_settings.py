@@ -59,19 +59,10 @@ class RunSettings(SamplingSettings, ScaleSettings, LoraSettings, ScheduleSetting
     FREE: ClassVar[set[str]] = {
         *ScaleSettings().values(),
         *SamplingSettings().values(),
-        *("micro_batch_size", "micro_batch_tokens", "grad_accum", "packing", "compile", "activation_checkpointing"),
+        *("micro_batch_size", "micro_batch_tokens", "grad_accum", "packing", "share_starts"),
+        *("compile", "activation_checkpointing", "peak_tflops", "image_dir"),
         *("log_every", "eval_every", "save_every", "save_minutes", "keep_last", "tensorboard", "sample_prompts"),
-        *(
-            "out_dir",
-            "overwrite",
-            "cache_dir",
-            "check_disk",
-            "preview",
-            "report",
-            "extra_meta",
-            "peak_tflops",
-            "choose",
-        ),
+        *("out_dir", "overwrite", "cache_dir", "check_disk", "preview", "report", "extra_meta", "choose"),
         *("max_steps", "epochs", "max_minutes", "data", "val_data", "tokenizer", "init_from"),
     }
 

@@ -217,3 +217,22 @@ def test_packing_deals_each_example_once_and_keeps_the_limits(lengths, world_siz
     assert sorted(index for piece in pieces for index in piece) == list(range(len(lengths)))
     assert all(len(piece) <= (limit or 99) for piece in pieces)
     assert all(len(piece) == 1 or sum(lengths[i] for i in piece) <= max_tokens for piece in pieces)
+
+
+@given(st.lists(st.tuples(st.integers(10, 30), st.integers(10, 30), st.integers(1, 4)), min_size=1, max_size=4))
+def test_sharing_a_prompt_changes_no_loss_and_no_gradient(shapes):
+    model, rng = random_model(), np.random.default_rng(0)
+    prompt, rows = rng.integers(300, size=30), []
+    for common, unscored, own in shapes:
+        ids = np.concatenate([prompt[:common], rng.integers(300, size=own + 1)])
+        rows.append((ids, np.arange(len(ids)) >= min(unscored, len(ids) - 1)))
+    results = []
+    for batch in (pack(rows, CPU, share=share) for share in (True, False)):
+        losses = batch.scored(model(batch.inputs, batch.targets, batch.packing)[0])
+        results.append([losses, *torch.autograd.grad(losses.mean(), list(model.parameters()))])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_a_group_computes_its_prompt_once():
+    rows = [(np.array([*range(20), reply, 0]), np.arange(22) >= 20) for reply in (7, 8, 9)]
+    assert pack(rows, CPU, share=True).inputs.tolist() == [[*range(20), 7, 19, 8, 19, 9]]

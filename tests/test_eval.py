@@ -98,3 +98,8 @@ def test_chat_loss_is_the_validation_loss_of_training(evaluate, chat_run, chat_f
     result = evaluate(tmp_path / "run", rows, seq_len=100)
     assert result["task"] == "chat" and result["loss_stderr"] > 0
     assert result["loss"] == pytest.approx(metrics(tmp_path / "run", "val_loss")[0], rel=1e-4)
+
+
+def test_without_data_a_run_is_scored_on_its_own_held_out_text(base_run, capsys):
+    call("eval", init_from=base_run)
+    assert last_json(capsys)["loss"] == pytest.approx(metrics(base_run, "val_loss")[-1], rel=1e-4)

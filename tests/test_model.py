@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import model as model_file
+from common.fast_loss import fast_nll
 from model import IGNORE, FastRMSNorm, KVCache, ModelConfig, balance_loss, make_layout
 
 
@@ -47,12 +48,13 @@ def test_fast_rmsnorm_has_the_gradients_of_pytorchs():
     torch.testing.assert_close(*(torch.autograd.grad(y, (x, weight), upstream) for y in (ours, theirs)))
 
 
-def test_the_chunked_loss_is_plain_cross_entropy(monkeypatch):
+@pytest.mark.parametrize("measure", [model_file.nll, fast_nll])
+def test_the_chunked_loss_is_plain_cross_entropy(monkeypatch, measure):
     model, inputs, targets = random_model(), tokens(3, 9), tokens(3, 9).flip(0)
     targets[0, :4] = IGNORE
     plain = F.cross_entropy(model(inputs).mT, targets, reduction="none")
     monkeypatch.setattr(model_file, "MAX_LOGITS", 4 * 300)
-    chunked, _ = model(inputs, targets)
+    chunked, _ = model(inputs, targets, measure=measure)
     torch.testing.assert_close(chunked, plain)
     torch.testing.assert_close(gradients(model, chunked.sum()), gradients(model, plain.sum()), atol=1e-4, rtol=1e-4)
 
@@ -98,3 +100,7 @@ def test_the_dense_model_compiles_to_one_graph():
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     grads = [gradients(model, forward(inputs, inputs)[0].sum()) for forward in (compiled, model)]
     torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
+
+
+def test_the_fast_loss_is_exact_where_a_probability_underflows():
+    assert fast_nll(torch.tensor([[300.0, 0.0]]), torch.tensor([1]), None).item() == 300

@@ -1,0 +1,42 @@
+"""config/auto.py, on a device whose speed the test sets."""
+
+import runpy
+
+import pytest
+from helpers import ROOT, call, crash_at, metrics
+
+import pretrain
+from common import auto, files, hf
+from common.console import UserError
+from model import ModelConfig
+
+choose = runpy.run_path(str(ROOT / "config/auto.py"))["choose"]
+
+
+def test_more_compute_buys_a_larger_model_until_the_text_is_the_limit():
+    plenty, little = ([choose(10.0**power, size, 1.0) for power in range(10, 21)] for size in (1e13, 1e5))
+    widths = [ModelConfig(**{k: v for k, v in x.items() if k in ModelConfig.__dataclass_fields__}).dim for x in plenty]
+    assert widths == sorted(widths) and widths[-1] > 8 * widths[0] and not any(x["max_steps"] for x in plenty)
+    assert little[-1] == little[-2] and little[-1]["dim"] <= 96
+    assert little[-1]["max_steps"] * little[-1]["batch_size"] * little[-1]["seq_len"] < 10 * 1e5
+
+
+def test_the_printed_choices_are_a_config_and_a_resumed_run_keeps_them(tmp_path, text_file, monkeypatch, capsys):
+    run = {"data": text_file, "out_dir": tmp_path / "auto", "n_layer": 1, "save_every": 2, "device": "cpu"}
+    monkeypatch.setattr(auto.devices, "matmul_peak", lambda *_: 1e12)
+    with crash_at(pretrain, 3):
+        call("pretrain", "config/auto.py", **run, max_minutes=10)
+    printed = [line for line in capsys.readouterr().out.splitlines() if " = " in line]
+    assert "n_layer" not in str(printed) and hf.find(str(tmp_path / "auto")).config.n_layer == 1
+
+    monkeypatch.setattr(auto.devices, "matmul_peak", lambda *_: 1e6)
+    call("pretrain", "config/auto.py", **run, max_minutes=10)
+    (tmp_path / "pasted.py").write_text("\n".join(printed))
+    call("pretrain", tmp_path / "pasted.py", **run | {"out_dir": tmp_path / "pasted"})
+    assert metrics(tmp_path / "pasted", "val_loss")[-1] == metrics(tmp_path / "auto", "val_loss")[-1]
+    assert files.read_json(tmp_path / "auto/training-meta.json")["length"][1] == "steps"
+
+
+def test_it_needs_a_time(text_file):
+    with pytest.raises(UserError, match="needs --max_minutes"):
+        call("pretrain", "config/auto.py", data=text_file, max_steps=5)
