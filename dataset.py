@@ -37,13 +37,18 @@ class Windows:
     def __len__(self) -> int:
         return self.firsts[-1]
 
-    def read(self, indices: Sequence[int]) -> list[np.ndarray]:
-        """Each window's inputs, and one token more for the last target."""
+    def read(self, indices: Sequence[int], epochs: Sequence[int] = ()) -> list[np.ndarray]:
+        """Each window's inputs, and one token more for the last target.
+
+        Later epochs shift the windows, by the golden ratio: a text that is cut anew is harder to learn by heart.
+        """
         numbers = [bisect.bisect_right(self.firsts, index) - 1 for index in indices]
         maps = {number: self.spans[number].map() for number in set(numbers)}
         rows = []
-        for index, number in zip(indices, numbers, strict=True):
+        for index, number, epoch in itertools.zip_longest(indices, numbers, epochs, fillvalue=0):
             start = (index - self.firsts[number]) * self.seq_len
+            if epoch:
+                start = min(start + int(epoch * 0.618 % 1 * self.seq_len), len(maps[number]) - self.seq_len - 1)
             rows.append(maps[number][start : start + self.seq_len + 1].astype(np.int64))
             check_ids(rows[-1], self.spans[number].path, self.tokenizer)
         return rows
@@ -110,14 +115,19 @@ class Mixture:
             if self.seed is None:
                 rows += windows.read([place % len(windows) for place in places])
             else:
-                rows += windows.read([shuffled(place, len(windows), (self.seed, number)) for place in places])
+                indices = [shuffled(place, len(windows), (self.seed, number)) for place in places]
+                rows += windows.read(indices, [place // len(windows) for place in places])
         return rows
 
-    def batches(self, step: int, batch_size: int, micro_batch_size: int | None, world: World) -> list[Batch]:
-        """This process's micro-batches for a step, which counts from 1."""
+    def batches(
+        self, step: int, batch_size: int, micro_batch_size: int | None, world: World, cuts: int = 1
+    ) -> list[Batch]:
+        """This process's micro-batches for a step, which counts from 1. Each window is cut into `cuts` rows."""
         positions = range((step - 1) * batch_size, step * batch_size)
         shares = micro_batches(positions, world.rank, world.size, micro_batch_size)
-        return [stack(self.read(share), world) for share in shares]
+        size = self.seq_len // cuts
+        pieces = [slice(start, start + size + 1) for start in range(0, self.seq_len, size)]
+        return [stack([row[piece] for row in self.read(share) for piece in pieces], world) for share in shares]
 
 
 @dataclass(kw_only=True)

@@ -15,7 +15,7 @@ import torch
 from common import hf, parallel
 from common.auto import ChoiceSettings, choose
 from common.build import Blueprint, build_model
-from common.console import say
+from common.console import UserError, say
 from common.hf_config import new_config
 from common.objective import Objective, ObjectiveSettings
 from common.optim import clip_and_step, make_optimizer
@@ -35,11 +35,18 @@ from model import Architecture, Transformer
 @dataclass(kw_only=True)
 class Settings(RunSettings, ObjectiveSettings, Architecture, ChoiceSettings):
     seq_len: int = 256  # tokens in a training window
+    short_fraction: float = 0.0  # share of the run, from its start, in which windows are cut in four: faster steps
     dropout: float = 0.0  # on the embedding and on what each layer adds
     shuffle: bool = True  # False: read the windows in order
     val_tokens: int = 1_000_000  # most tokens that one validation scores of each source; 0: all
 
     LIMITS: ClassVar[dict] = dict.fromkeys(["dim", "n_layer", "n_head", "seq_len"], (1, math.inf))
+    LIMITS.update(short_fraction=(0, 0.95))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.short_fraction and self.seq_len % 4:
+            raise UserError(f"short_fraction cuts windows in four, so 4 must divide seq_len={self.seq_len}")
 
 
 def train(cfg: Settings, world: World, plan: Plan, model: Transformer, corpus: Mixture, objective: Objective) -> None:
@@ -52,7 +59,8 @@ def train(cfg: Settings, world: World, plan: Plan, model: Transformer, corpus: M
         run.baseline(lambda: validate(cfg, world, model, corpus))
         for step in run.steps():
             optimizer.set_lr(lr_factor(step, run.total_steps, cfg))
-            batches = objective.weigh(corpus.batches(step, cfg.batch_size, cfg.micro_batch_size, world))
+            cuts = 4 if step <= cfg.short_fraction * run.total_steps else 1
+            batches = objective.weigh(corpus.batches(step, cfg.batch_size, cfg.micro_batch_size, world, cuts))
 
             # `scale` makes the micro-batches of all processes add up to one mean over the step's tokens.
             for batch, scale in parallel.accumulate(trained, batches, world):

@@ -24,9 +24,9 @@ from paired import machine, timed
 from common import hf
 
 CONTEXT = 128
-# It multiplies its rates by sqrt(batch / 2^19), here 1/16. Compiling costs it more than it gains in four minutes.
+# It multiplies its rates by sqrt(batch / 2^19), here 1/16. It runs without the compiler, as we do.
 NANOCHAT = (
-    "--device-type=cpu --depth=2 --aspect-ratio=64 --head-dim=32 --window-pattern=L --max-seq-len=128 "
+    "--device-type=cpu --depth=2 --aspect-ratio=48 --head-dim=32 --window-pattern=L --max-seq-len=128 "
     "--device-batch-size=16 --total-batch-size=2048 --matrix-lr=0.32 --embedding-lr=3 --unembedding-lr=0.1 "
     "--scalar-lr=4 --weight-decay=0.002 --warmup-steps=5 --eval-every=-1 --core-metric-every=-1 --sample-every=-1"
 )
@@ -84,7 +84,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("nanochat", type=Path)
     parser.add_argument("novels", type=Path)
-    parser.add_argument("--steps", type=int, default=1700, help="nanochat's: as many as it does in four minutes")
+    parser.add_argument("--steps", type=int, default=2000, help="nanochat's: as many as it does in four minutes")
     parser.add_argument("--minutes", type=float, nargs="*", default=[1.8, 3.0], help="our budgets")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tune", action="store_true")

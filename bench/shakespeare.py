@@ -9,6 +9,7 @@ import argparse
 import json
 import runpy
 import shutil
+import statistics
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -21,7 +22,6 @@ from paired import machine, spread, timed
 from common import devices, hf
 from common.plan import flops_per_token
 
-CONTEXT = 64
 PUBLISHED = (  # the CPU recipe in nanoGPT's README
     "--device=cpu --compile=False --eval_iters=20 --log_interval=1 --block_size=64 --batch_size=12 "
     "--n_layer=4 --n_head=4 --n_embd=128 --max_iters=2000 --lr_decay_iters=2000 --dropout=0.0"
@@ -33,10 +33,10 @@ RETUNED = (  # the same code, with its size, rate and length chosen on a slice o
 
 
 @torch.no_grad()
-def validation_loss(logits_of: Callable[[torch.Tensor], torch.Tensor], ids: list[int]) -> float:
-    """The mean loss over every character but the first, in windows of 64."""
-    windows = torch.tensor(ids).unfold(0, CONTEXT + 1, CONTEXT)
-    tail = torch.tensor(ids[len(windows) * CONTEXT :])[None]
+def validation_loss(logits_of: Callable[[torch.Tensor], torch.Tensor], ids: list[int], context: int) -> float:
+    """The mean loss over every character but the first, in windows of the model's context."""
+    windows = torch.tensor(ids).unfold(0, context + 1, context)
+    tail = torch.tensor(ids[len(windows) * context :])[None]
     losses = [F.cross_entropy(logits_of(w[:, :-1]).mT, w[:, 1:], reduction="sum") for w in (*windows.split(64), tail)]
     return float(sum(losses)) / (len(ids) - 1)
 
@@ -52,19 +52,19 @@ def run_nanogpt(checkout: Path, text: Path, held_out: str, recipe: str) -> tuple
     model.load_state_dict(saved["model"])
     alphabet = sorted(set(text.read_text(encoding="utf-8")))
     # Without targets its forward pass keeps only the last position.
-    return seconds, validation_loss(lambda x: model(x, x.contiguous())[0], [alphabet.index(c) for c in held_out])
+    return seconds, validation_loss(lambda x: model(x, x.contiguous())[0], [alphabet.index(c) for c in held_out], 64)
 
 
-def run_ours(text: Path, held_out: str, seed: int) -> tuple[float, float, float]:
+def run_ours(recipe: str, text: Path, held_out: str, seed: int) -> tuple[float, float, float]:
     """Seconds, loss, and the FLOP/s of the training steps."""
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, "run")
         flags = [f"--data={text}", f"--out_dir={out}", f"--seed={seed}", "--device=cpu"]
-        seconds = timed("pretrain.py", "config/shakespeare_char.py", *flags, FLATLM_CACHE=f"{scratch}/cache")[0]
+        seconds = timed("pretrain.py", f"config/{recipe}.py", *flags, FLATLM_CACHE=f"{scratch}/cache")[0]
         model, tokenizer = hf.load(str(out), torch.device("cpu"))
         row = json.loads((out / "metrics.jsonl").read_text().splitlines()[-2])  # the last one includes validation
-    loss = validation_loss(model.eval(), tokenizer.encode(held_out))
-    return seconds, loss, flops_per_token(model.config, CONTEXT) * row["tokens"] / row["seconds"]
+    loss = validation_loss(model.eval(), tokenizer.encode(held_out), model.config.seq_len)
+    return seconds, loss, flops_per_token(model.config, model.config.seq_len) * row["tokens"] / row["seconds"]
 
 
 def main() -> None:
@@ -79,18 +79,23 @@ def main() -> None:
     print(f"{machine()}, float32, nanoGPT {commit.stdout.strip()}")
 
     ratios: dict[str, list[float]] = {"published": [], "retuned": []}
-    shares = []
+    shares, published = [], []
     for seed in range(args.rounds):
-        ours, loss, flops = run_ours(args.text.resolve(), held_out, seed)
+        ours, loss, flops = run_ours("shakespeare_char", args.text.resolve(), held_out, seed)
         shares.append(100 * flops / devices.matmul_peak(torch.device("cpu"), torch.float32))
         print(f"flatlm, seed {seed}: {ours:.1f} s, loss {loss:.4f}", flush=True)
         for name, recipe in (("published", PUBLISHED), ("retuned", RETUNED)):
             seconds, loss = run_nanogpt(args.nanogpt, args.text, held_out, recipe)
             ratios[name].append(seconds / ours)
+            published += [seconds] * (name == "published")
             print(f"nanoGPT, {name}: {seconds:.1f} s, loss {loss:.4f}", flush=True)
     for name, values in ratios.items():
         print(f"times as fast as nanoGPT's {name} recipe: {spread(values)}")
     print(f"percent of the matmul peak in flatlm's steps: {spread(shares, 0)}")
+    seconds, loss, _ = run_ours("shakespeare_char_long", args.text.resolve(), held_out, 0)
+    print(
+        f"the long recipe: {seconds:.0f} s, {seconds / statistics.median(published):.2f} x nanoGPT's, loss {loss:.4f}"
+    )
 
 
 if __name__ == "__main__":

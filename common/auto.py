@@ -40,7 +40,8 @@ def _chosen(cfg: Any, world: World) -> dict[str, Any]:
         raise UserError(f"choose returned {', '.join(unknown)}, which is no setting")
     meta = Path(cfg.out_dir).expanduser() / "training-meta.json"
     stored = files.read_versioned(meta).get("settings", {}) if meta.exists() and not cfg.overwrite else {}
-    chosen = {name: stored.get(name, value) for name, value in rule.items() if name not in cfg.given - {"max_steps"}}
+    given = cfg.given - {"max_steps"}  # max_minutes has cleared it
+    chosen = {name: stored.get(name, value) for name, value in rule.items() if name not in given}
     say(f"# chosen for max_minutes={cfg.max_minutes:g} at {speed / 1e9:,.0f} GFLOP/s, on {size / 1e6:,.1f} MB of text")
     say("\n".join(f"{name} = {value!r}" for name, value in chosen.items() if value is not None))
     return chosen

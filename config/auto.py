@@ -2,27 +2,60 @@
 #   python pretrain.py config/auto.py --data=books/ --max_minutes=5
 # A setting that you give yourself stays as it is. Without --data the text is Python's standard library.
 
+import math
+
 from common.stdlib import source_files
 
 data = source_files()
 out_dir = "out/auto"
 max_minutes = 2
 
-schedule = "wsd"
-warmup_steps = 5
+val_tokens = 100_000
 log_every = 50
-eval_every = 0
+eval_every = 500
 save_every = 0
 save_minutes = 1
 
 
+_TOKENS_PER_WEIGHT = 6
+_MAX_EPOCHS = 12
+
+
+def _shapes(wide_script):
+    """From small to large. Chinese needs thousands of tokens for its characters alone."""
+    for dim in (48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048):
+        vocab_size = min(32768, 256 * round(5 * (dim / 64) ** 1.25))
+        yield {
+            "vocab_size": max(vocab_size, 4096) if wide_script else vocab_size,
+            "dim": dim,
+            "n_layer": max(2, round(0.4 * dim**0.5 - 1)),
+            "n_head": max(2, dim // (32 if dim < 256 else 64)),
+            "hidden_dim": 2 * dim if dim < 256 else 64 * math.ceil(dim / 24),
+            "seq_len": min(2048, 2 ** round(math.log2(max(128, 1.5 * dim)))),
+        }
+
+
+def _weights(shape):
+    return shape["dim"] * (shape["n_layer"] * (4 * shape["dim"] + 3 * shape["hidden_dim"]) + shape["vocab_size"])
+
+
 def choose(flops, size, bytes_per_character):
-    return {
-        "dim": 96,
-        "n_layer": 2,
-        "n_head": 3,
-        "hidden_dim": 192,
-        "seq_len": 128,
-        "batch_size": 16,
-        "vocab_size": 2048,
+    """From the budget at the matmul peak, the bytes of the text, and those of one of its characters."""
+    text_tokens = size / 3.2
+
+    def affordable(shape):  # tokens: a step reaches about 45% of the peak, at 6 FLOPs for each weight
+        return 0.45 * flops / (6 * _weights(shape))
+
+    shapes = list(_shapes(wide_script=bytes_per_character > 2))
+    fitting = [x for x in shapes if _weights(x) <= min(affordable(x) / _TOKENS_PER_WEIGHT, text_tokens)]
+    shape = fitting[-1] if fitting else shapes[0]
+    tokens = min(affordable(shape), _MAX_EPOCHS * text_tokens)
+    batch_size = max(2, round(max(tokens**0.5, tokens / 20_000) / shape["seq_len"]))
+    return shape | {
+        "short_fraction": 0.7,
+        "batch_size": batch_size,
+        "schedule": "wsd",
+        "warmup_steps": max(5, round(tokens**0.5 / 400)),
+        "weight_decay": round(0.01 * max(1, tokens / text_tokens), 3),  # text that comes again is learnt by heart
+        "max_steps": math.ceil(tokens / batch_size / shape["seq_len"]) if tokens < affordable(shape) else None,
     }

@@ -10,6 +10,7 @@ dim = 96
 n_layer = 2
 n_head = 3
 seq_len = 128
+short_fraction = 0.7
 n_experts = 8
 experts_per_token = 2
 hidden_dim = 96  # of one expert

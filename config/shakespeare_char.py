@@ -13,9 +13,10 @@ rope_theta = 200
 seq_len = 64
 
 batch_size = 16
-max_steps = 290
+max_steps = 250
 schedule = "wsd"
 warmup_steps = 5
+betas = [0.8, 0.95]  # a run this short cannot wait for a long momentum
 decay_fraction = 0.55
 
 dtype = "float32"  # a model this small gains nothing from half precision or the compiler

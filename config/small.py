@@ -11,6 +11,7 @@ n_layer = 2
 n_head = 3
 hidden_dim = 192
 seq_len = 128
+short_fraction = 0.7
 
 batch_size = 16
 max_steps = 1100

@@ -41,8 +41,9 @@ def test_an_epoch_covers_each_window_of_each_file_once_in_a_new_order(span):
     sources = [Source("a", train=[span(0, 101), span(101, 103), span(150, 254)])]
     windows = [*range(0, 100, 4), *range(150, 250, 4)]
     orders = [starts(Mixture(sources, BYTES, 4, seed), range(at, at + 50)) for seed in (0, 1) for at in (0, 50)]
-    assert all(sorted(order) == windows for order in orders)
-    assert len({tuple(order) for order in [*orders, windows]}) == 5
+    shifted = [*range(2, 96, 4), 96, *range(152, 250, 4)]  # by 0.618 of a window, but not past a file's end
+    assert list(map(sorted, orders)) == [windows, shifted] * 2
+    assert len({tuple(np.argsort(order)) for order in [*orders, windows]}) == 5
     assert starts(Mixture(sources, BYTES, 4, None), range(100)) == windows * 2
 
 
@@ -59,7 +60,15 @@ def test_sources_keep_their_proportions_and_skip_no_example(weights, length):
 
 def test_a_small_source_repeats_to_keep_its_weight(span):
     mixture = Mixture([Source("a", 3.0, [span(0, 9)]), Source("b", 1.0, [span(100, 141)])], BYTES, 4, 0)
-    assert Counter(starts(mixture, range(40))) == {0: 15, 4: 15} | dict.fromkeys(range(100, 140, 4), 1)
+    counts = Counter(start if start >= 100 else start // 4 for start in starts(mixture, range(40)))
+    assert counts == {0: 15, 1: 15} | dict.fromkeys(range(100, 140, 4), 1)
+
+
+def test_cut_windows_keep_every_input_with_its_target(span):
+    mixture, world = Mixture([Source("a", train=[span(0, 99)])], BYTES, 8, 0), World(torch.device("cpu"))
+    (whole,), (cut,) = (mixture.batches(1, 3, None, world, cuts) for cuts in (1, 4))
+    assert cut.inputs.tolist() == whole.inputs.reshape(12, 2).tolist() and cut.weight == whole.weight
+    assert cut.targets.tolist() == whole.targets.reshape(12, 2).tolist()
 
 
 @given(st.integers(1, 70), st.integers(1, 8), st.none() | st.integers(1, 9))
