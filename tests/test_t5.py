@@ -79,7 +79,7 @@ def test_published_models_give_the_logits_and_texts_of_transformers(name):
 @pytest.mark.parametrize("search", [{}, {"length_penalty": 2.0}, {"length_penalty": 0.0, "repetition_penalty": 1.5}])
 def test_transformers_opens_our_folder_and_searches_alike(translator, search):
     assert_as_transformers(
-        translator, ["cat", "dog sees sea bird", "likes likes", "a new word", "sea " * 9], 6, **search
+        translator, ["cat", "dog sees sea bird", "likes likes", "a new word", "sea" + " sea" * 8], 6, **search
     )
 
 
