@@ -73,11 +73,14 @@ def run_nanochat(
 def run_ours(novels: list[Path], held_out: str, minutes: float) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as scratch:
         flags = [f"--data={list(map(str, novels))}", f"--max_minutes={minutes}", "--val_fraction=0", "--device=cpu"]
-        seconds = timed("pretrain.py", "config/auto.py", *flags, f"--out_dir={scratch}/run", f"--cache_dir={scratch}")[
-            0
-        ]
+        flags += [f"--out_dir={scratch}/run", f"--cache_dir={scratch}"]
+        seconds = timed("pretrain.py", "config/auto.py", *flags)[0]
         model, tokenizer = hf.load(f"{scratch}/run", torch.device("cpu"))
     return seconds, bits_per_byte(model, tokenizer.encode(held_out), held_out)
+
+
+def report(side: str, seconds: float, score: float) -> None:
+    print(f"{side}: {seconds:.0f} s, {score:.4f} bits per byte", flush=True)
 
 
 def main() -> None:
@@ -94,16 +97,11 @@ def main() -> None:
         path.resolve() for path in sorted(args.novels.glob("*.txt")) if path.name not in (test.name, "middlemarch.txt")
     ]
     held_out = test.read_text(encoding="utf-8")[: 200_000 if args.tune else None]
-    print(f"{machine()}, float32", *flags)
+    print(machine(), *flags)
     for _ in range(args.rounds):
-        print(
-            "nanochat: {:.0f} s, {:.4f} bits per byte".format(
-                *run_nanochat(args.nanochat, novels, held_out, args.steps, flags)
-            ),
-            flush=True,
-        )
+        report("nanochat", *run_nanochat(args.nanochat, novels, held_out, args.steps, flags))
         for minutes in args.minutes:
-            print("flatlm: {:.0f} s, {:.4f} bits per byte".format(*run_ours(novels, held_out, minutes)), flush=True)
+            report("flatlm", *run_ours(novels, held_out, minutes))
 
 
 if __name__ == "__main__":

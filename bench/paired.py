@@ -12,6 +12,8 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
+from common import devices  # noqa: E402
+
 
 def timed(*arguments: object, cwd: Path = ROOT, **environment: str) -> tuple[float, str]:
     """Run Python with these arguments. Returns the seconds of the whole process, and its stdout."""
@@ -30,4 +32,5 @@ def spread(values: list[float], digits: int = 2) -> str:
 def machine() -> str:
     cpu = torch.cpu.get_capabilities()
     vectors = torch.backends.cpu.get_cpu_capability()
+    vectors += " with bfloat16" * devices.has_bfloat16(torch.device("cpu"))
     return f"{cpu['cpu_name']}, {os.cpu_count()} cores, {vectors}, torch {torch.__version__}"

@@ -31,7 +31,7 @@ GROWTH = {
 
 def stepper(recipe: str, *flags: str) -> tuple[Callable[[int], float], float, int]:
     """A function that gives the mean seconds of so many steps; and a step's FLOPs and tokens."""
-    cfg = settings.parse(pretrain.Settings, [f"config/{recipe}.py", "--data=unused", *flags])
+    cfg = settings.parse(pretrain.Settings, [f"config/{recipe}.py", "--data=unused", "--dtype=float32", *flags])
     model = Transformer(new_config(cfg, vocab_size=cfg.vocab_size, seq_len=cfg.seq_len))
     optimizer, scaler = make_optimizer(model, cfg), torch.amp.GradScaler("cpu", enabled=False)
     tokens = torch.randint(cfg.vocab_size, (cfg.batch_size, cfg.seq_len))

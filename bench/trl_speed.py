@@ -45,7 +45,7 @@ def train_ours(args: argparse.Namespace, scratch: Path, clock: list[float]) -> N
 
     Run.__enter__ = start_clock  # type: ignore[method-assign]
     flags = {"init_from": MODELS[args.stage], "data": args.data, "out_dir": scratch, "lora_rank": args.lora_rank}
-    flags |= {"batch_size": BATCH[args.stage], "epochs": 1, "val_fraction": 0, "device": "cpu", "dtype": "float32"}
+    flags |= {"batch_size": BATCH[args.stage], "epochs": 1, "val_fraction": 0, "device": "cpu", "dtype": args.dtype}
     flags |= {"group_size": GROUP, "max_new_tokens": NEW_TOKENS} if args.stage == "grpo" else {}
     (scratch / "task.py").write_text("from __main__ import reward" if args.stage == "grpo" else "")
     cfg = settings.parse(script.Settings, [str(scratch / "task.py"), *(f"--{k}={v}" for k, v in flags.items())])
@@ -67,8 +67,10 @@ def train_trl(args: argparse.Namespace, scratch: Path, clock: list[float]) -> No
 
     chat.for_training(hf.find(MODELS[args.stage]).tokenizer).tokenizer.save(scratch)  # the same template
     options: dict[str, Any] = {"per_device_train_batch_size": BATCH[args.stage], "num_train_epochs": 1}
-    options |= {"optim": "adamw_torch_fused", "bf16": False, "gradient_checkpointing": False, "use_cpu": True}
-    options |= {"save_strategy": "no", "model_init_kwargs": {"dtype": "float32"}}
+    options |= {"optim": "adamw_torch_fused", "gradient_checkpointing": False, "use_cpu": True, "save_strategy": "no"}
+    # Both sides keep what they train in float32, and a frozen base in the precision of the matmuls.
+    loading = {"dtype": args.dtype if args.lora_rank else "float32", "attn_implementation": args.attention}
+    options |= {"bf16": args.dtype == "bfloat16", "model_init_kwargs": loading}
     if args.stage == "grpo":
         options |= {"per_device_train_batch_size": GROUP, "num_generations": GROUP, "max_completion_length": NEW_TOKENS}
     else:
@@ -107,6 +109,8 @@ def main() -> None:
     parser.add_argument("stage", choices=MODELS)
     parser.add_argument("data", type=Path)
     parser.add_argument("--lora_rank", type=int, default=0)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--attention", choices=["sdpa", "eager"], default="sdpa", help="TRL's")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--trl_option", action="append", default=[])
@@ -120,8 +124,13 @@ def main() -> None:
             print(json.dumps([BATCH[args.stage] * (len(clock) - 1) / (clock[-1] - clock[0]), peak]))
             return
         choose_rows(args, rows := Path(scratch, "rows.jsonl"))
-        print(f"{machine()}, float32, {args.stage} of {MODELS[args.stage]}, lora_rank={args.lora_rank}")
-        command = [__file__, args.stage, rows, f"--lora_rank={args.lora_rank}"]
+        print(f"{machine()}, {args.dtype}, {args.stage} of {MODELS[args.stage]}, lora_rank={args.lora_rank}")
+        command = [
+            __file__,
+            args.stage,
+            rows,
+            *(f"--{x}={getattr(args, x)}" for x in ("lora_rank", "dtype", "attention")),
+        ]
         command += [f"--trl_option={option}" for option in args.trl_option]
         speeds, peaks = [], []
         for _ in range(args.rounds):

@@ -1,10 +1,13 @@
 """Letting a config's function choose settings from the device's speed, the time and the text."""
 
 import itertools
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from common import devices, files
 from common.console import UserError, say
@@ -33,7 +36,9 @@ def choose(cfg: Any, world: World) -> None:
 
 
 def _chosen(cfg: Any, world: World) -> dict[str, Any]:
-    speed = devices.matmul_peak(world.device, world.dtype) * world.size
+    # On a CPU, half precision speeds up only the matmuls, which are half of a small model's step.
+    dtypes = {world.dtype, torch.float32 if world.device.type == "cpu" else world.dtype}
+    speed = world.size * statistics.harmonic_mean([devices.matmul_peak(world.device, dtype) for dtype in dtypes])
     size, bytes_per_character = _measure_text(cfg)
     rule = cfg.choose(flops=speed * 60 * cfg.max_minutes, size=size, bytes_per_character=bytes_per_character)
     if unknown := rule.keys() - cfg.values().keys():

@@ -59,12 +59,15 @@ def _cuda_problem(index: int = 0) -> str | None:
     return None
 
 
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
-        native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        features = torch.cpu.get_capabilities()
-        native_bf16 = device.type == "cpu" and bool(features.get("amx_bf16") or features.get("avx512_bf16"))
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    features = torch.cpu.get_capabilities()
+    return device.type == "cpu" and bool(features.get("amx_bf16") or features.get("avx512_bf16"))
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    native_bf16 = has_bfloat16(device)
     if name == "auto":
         return torch.bfloat16 if native_bf16 else torch.float16 if device.type == "cuda" else torch.float32
     if name == "bfloat16" and device.type == "cuda" and not native_bf16:

@@ -16,13 +16,13 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from common import sharding
+from common import devices, sharding
 from common.console import UserError
 from common.settings import BaseSettings
 from common.sharding import local, share, whole
 
 OptimizerName = Literal["adamw", "muon", "lion", "adafactor"]
-Group = dict[str, Any]  # params, rule, lr, ratio, betas, weight_decay
+Group = dict[str, Any]  # params, rule, lr, ratio, betas, weight_decay, exact
 State = dict[str, Tensor]  # what an optimizer remembers about one parameter
 UNSHARDED = ("rows", "columns")  # state that every process holds whole; all other has its parameter's shape
 
@@ -96,6 +96,8 @@ def muon(params: list[Tensor], grads: list[Tensor], states: list[State], group: 
         for start in range(0, len(members), size):
             chunk = members[start : start + size]
             wide = torch.stack([whole(grad) if len(grad) == rows else whole(grad).T for _, grad in chunk])
+            if not group["exact"] and devices.has_bfloat16(wide.device):
+                wide = wide.bfloat16()  # enough for a direction, and over twice as fast
             for (param, _), update in zip(chunk, orthogonalize(wide), strict=True):
                 rate = group["lr"] * math.sqrt(len(param) / rows)
                 local(param).add_(share(update if len(param) == rows else update.T, param), alpha=-rate)
@@ -104,8 +106,6 @@ def muon(params: list[Tensor], grads: list[Tensor], states: list[State], group: 
 def orthogonalize(x: Tensor) -> Tensor:
     """Five Newton-Schulz steps on a stack of wide matrices, (N, rows, columns)."""
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
-        x = x.bfloat16()
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
@@ -202,6 +202,7 @@ def make_optimizer(model: Any, cfg: OptimizerSettings, fine_tuning: bool = False
     ]
     for group in param_groups:
         group["betas"] = betas if group["rule"] == cfg.optimizer else cfg.adamw_betas
+        group["exact"] = getattr(cfg, "dtype", "float32") == "float32"
     return Optimizer(param_groups, lr)
 
 

@@ -20,7 +20,6 @@ decay_fraction = 0.8
 min_lr_ratio = 0.01
 weight_decay = 0.06
 
-dtype = "float32"
 compile = False
 log_every = 100
 eval_every = 0

@@ -101,5 +101,5 @@ def test_chat_loss_is_the_validation_loss_of_training(evaluate, chat_run, chat_f
 
 
 def test_without_data_a_run_is_scored_on_its_own_held_out_text(base_run, capsys):
-    call("eval", init_from=base_run)
+    call("eval", init_from=base_run, device="cpu", dtype="float32")
     assert last_json(capsys)["loss"] == pytest.approx(metrics(base_run, "val_loss")[-1], rel=1e-4)

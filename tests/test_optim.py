@@ -7,6 +7,7 @@ from helpers import random_model
 from hypothesis import given
 from hypothesis import strategies as st
 
+import pretrain
 from common import optim, sharding
 from common.optim import OptimizerSettings, clip_and_step, make_optimizer
 from common.schedule import ScheduleSettings, lr_factor
@@ -50,6 +51,14 @@ def test_muon_is_pytorchs_on_the_blocks_matrices():
     for mine, other, start in zip(*(m.model.layers.parameters() for m in (ours, theirs, random_model())), strict=True):
         if mine.ndim == 2:
             assert (mine - other).norm() < 0.05 * (other - start).norm()  # theirs iterates in bfloat16
+
+
+def test_muon_iterates_in_half_precision_unless_the_run_is_in_float32(monkeypatch):
+    monkeypatch.setattr(optim.devices, "has_bfloat16", lambda device: True)
+    half, exact = (pretrain.Settings(data="unused", dtype=dtype) for dtype in ("auto", "float32"))
+    models = (*both_after_three_steps(half, lambda model: make_optimizer(model, exact)), random_model())
+    rounded, precise, start = (model.model.layers[0].mlp.up_proj.weight for model in models)
+    assert 0 < (rounded - precise).norm() < 0.05 * (precise - start).norm()
 
 
 def test_lion_by_hand():
