@@ -82,9 +82,7 @@ def train(cfg: Settings, world: World, plan: Plan, model: Transformer, data: Con
 
             for batch, scale in parallel.accumulate(trained, batches, world):
                 with world.autocast():
-                    losses, balance = trained(
-                        batch.inputs, batch.targets, batch.packing, measure=fast_nll
-                    )  # (B, T), ()
+                    losses, balance = trained(batch.inputs, batch.targets, batch.packing, measure=fast_nll)
                 log_probs = -batch.sums(batch.scored(losses)).view(-1, 2)  # (P, 2): chosen, rejected
                 log_ratios = log_probs - reference["train"][pairs[batch.examples]].to(world.device)
                 lengths = torch.tensor(batch.counts, device=world.device).view(-1, 2)

@@ -45,9 +45,7 @@ BATCH_TOKENS = 2048
 class Settings(parallel.DeviceSettings, translation.BleuSettings, VisionSettings, FieldSettings):
     init_from: str = "out/small"  # a model folder, run folder or hub id
     data: str | list[str] | None = None  # a file, folder or glob, or a list of them
-    task: Literal["auto", "text", "chat", "choice", "last_word", "exact", "bleu"] = (
-        "auto"  # auto: by the model and rows
-    )
+    task: Literal["auto", "text", "chat", "choice", "last_word", "exact", "bleu"] = "auto"  # auto: by model and rows
     limit: int | None = None  # score only the first rows of a chat or benchmark file
     text_field: str = "text"  # the field or column that holds the text in JSON, CSV and Parquet
     seq_len: int | None = None  # tokens in a window or conversation; None: the model's context, up to 2,048

@@ -7,7 +7,7 @@ The file holds the tokenizer and the chat template. vLLM and transformers open t
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -124,7 +124,7 @@ def write(stored: hf.Stored, architecture: str, quant: str, path: Path) -> None:
     describe_model(writer, config)
     describe_tokenizer(writer, stored.tokenizer, config.vocab_size, gguf.TokenType)
     if config.rope_scaling:  # as what each frequency is divided by
-        plain = rope_frequencies(ModelConfig(**vars(config) | {"rope_scaling": None}), torch.device("cpu"))
+        plain = rope_frequencies(replace(config, rope_scaling=None), torch.device("cpu"))
         writer.add_tensor("rope_freqs.weight", (plain / rope_frequencies(config, torch.device("cpu"))).numpy())
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.n_layer)

@@ -230,7 +230,8 @@ def attend_apart(q: Tensor, k: Tensor, v: Tensor, spans: list[tuple[int, int]]) 
     for start, queries, own in zip(starts, q.split(lengths, dim=2), pairs.split(lengths, dim=3), strict=True):
         pairs = torch.cat([pairs[:, :, :, :start], own], dim=3) if start else own
         mask = q.new_ones(own.size(3), pairs.size(3), dtype=torch.bool).tril(start) if start else None
-        outputs.append(attend(queries, *pairs.unbind(), mask=mask))
+        keys, values = pairs.unbind()
+        outputs.append(attend(queries, keys, values, mask))
     return torch.cat(outputs, dim=1)
 
 

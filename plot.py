@@ -11,7 +11,6 @@ import shlex
 import subprocess
 import sys
 import tempfile
-import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -92,8 +91,8 @@ def draw(runs: list[Curves], figures: list[str], x: str, path: Path) -> None:
         panel.grid(alpha=0.3)
         for colour, run in enumerate(runs):
             if points := run.points(x, figure):
-                style = {"color": f"C{colour}", "linewidth": 1.2, "marker": "." if len(points) < 20 else ""}
-                (lines[label(run.name, colour + 1)],) = panel.plot(*zip(*points, strict=True), **style)
+                style = f"C{colour}.-" if len(points) < 20 else f"C{colour}-"
+                (lines[label(run.name, colour + 1)],) = panel.plot(*zip(*points, strict=True), style, linewidth=1.2)
         if figure in ("lr", "tokens_per_second"):
             panel.set_ylim(bottom=0)
     picture.legend(lines.values(), lines, loc="outside upper center", ncols=columns, frameon=False)
@@ -107,7 +106,8 @@ def table(runs: list[Curves], figures: list[str]) -> str:
     def cell(value: Any) -> str:
         if type(value) in (int, float):
             return f"{value:.4g}" if abs(value) < 1000 else f"{value:,.0f}"
-        return textwrap.shorten(str(value), 100, placeholder=" ...").replace("|", r"\|")
+        text = " ".join(str(value).split()).replace("|", r"\|")
+        return text if len(text) <= 100 else f"{text[:45]} ... {text[-50:]}"
 
     shared = [name for name in runs[0].settings if all(name in run.settings for run in runs)]
     rows = [[name, *(run.settings[name] for run in runs)] for name in shared]
@@ -119,11 +119,9 @@ def table(runs: list[Curves], figures: list[str]) -> str:
 
 
 def main(cfg: Settings) -> None:
-    names = (
-        match
-        for name in as_list(cfg.runs)
-        for match in [name] * Path(name).exists() or sorted(glob.glob(name)) or [name]
-    )
+    names = []
+    for name in as_list(cfg.runs):
+        names += [name] if Path(name).exists() else sorted(glob.glob(name)) or [name]
     out, finished = Path(cfg.out).expanduser(), list(map(read_run, names))
     if out.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"out={out} must end in .png, .svg or .pdf")

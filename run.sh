@@ -33,6 +33,16 @@ train() {
 }
 
 small() {
+  set_up parquet
+  train pretrain.py config/small.py "$@"
+  out=$(PYTHONPATH=$root "$python" -c '
+import pretrain
+from common import settings
+settings.launch(lambda cfg: print(cfg.out_dir), pretrain.Settings)' config/small.py "$@")
+  "$python" "$root/generate.py" --init_from="$out" --num_samples=2
+}
+
+all() {
   local text=() chats=() minutes=7 out=out/all prompt="" overwrite=--overwrite=False argument
   for argument; do
     case $argument in
@@ -60,8 +70,10 @@ settings.launch(main, sft.Settings)' config/sft.py ${chats[@]+"${chats[@]}"})
   prompt=${prompt:-$question}
 
   train pretrain.py config/auto.py ${text[@]+"${text[@]}"} --max_minutes="$minutes" --out_dir="$out/base" $overwrite
+  # A base that has trained on needs a new chat model.
+  [ "$out/base/config.json" -ot "$out/chat/training-meta.json" ] || overwrite=--overwrite
   train sft.py config/sft.py ${chats[@]+"${chats[@]}"} --init_from="$out/base" --out_dir="$out/chat" \
-    --sample_prompts=[] $overwrite
+    --sample_prompts=[] $overwrite || { echo "the base model is kept. Remove $out/chat to tune it anew" >&2; exit 1; }
   "$python" "$root/export.py" --init_from="$out/chat" --out="$out/chat.gguf"
   report "$out" "$prompt" > "$out/.report.md"
   mv "$out/.report.md" "$out/report.md"

@@ -9,17 +9,15 @@ hold at least 20 MB. One function scores both. Times are of the median step, so 
 import argparse
 import json
 import re
-import runpy
 import shutil
 import statistics
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from paired import timed
+from peers import Logits, load_nanogpt, total_loss
 
 from common import devices, files, hf
 from common.plan import flops_per_token
@@ -28,11 +26,9 @@ from common.tokenizer import Tokenizer
 VOCAB_SIZE = 50304  # what nanoGPT takes for token files without its own meta.pkl
 
 
-@torch.no_grad()
-def validation_loss(logits_of: Callable[[torch.Tensor], torch.Tensor], path: Path, args: argparse.Namespace) -> float:
+def validation_loss(logits_of: Logits, path: Path, args: argparse.Namespace) -> float:
     ids = torch.from_numpy(np.fromfile(path, dtype=np.uint16).astype(np.int64)).to(args.device)
-    windows = ids.unfold(0, args.seq_len + 1, args.seq_len)
-    return statistics.fmean(F.cross_entropy(logits_of(w[None, :-1])[0], w[1:]).item() for w in windows)
+    return total_loss(logits_of, ids, args.seq_len, rows=4) / (len(ids) - 1)
 
 
 def prepare(text: Path, folder: Path) -> None:
@@ -50,21 +46,20 @@ def run_nanogpt(args: argparse.Namespace, scratch: Path) -> tuple[float, float]:
     flags = {"dataset": "tokens", "batch_size": args.batch_size, "gradient_accumulation_steps": 1, "eval_iters": 1}
     flags |= dict.fromkeys(["max_iters", "lr_decay_iters", "eval_interval"], args.steps)
     flags |= {"warmup_iters": args.steps // 10, "block_size": args.seq_len, "n_layer": args.n_layer, "log_interval": 1}
+    flags |= {"learning_rate": args.peer_lr, "min_lr": args.peer_lr / 10}
     flags |= {"device": args.device} | ({"compile": False, "dtype": "float32"} if args.device == "cpu" else {})
     log = timed("train.py", *(f"--{name}={value}" for name, value in flags.items()), cwd=peer)[1]
-    saved, code = torch.load(peer / "out/ckpt.pt", args.device), runpy.run_path(str(peer / "model.py"))
-    model = code["GPT"](code["GPTConfig"](**saved["model_args"])).to(args.device).eval()
-    model.load_state_dict({name.removeprefix("_orig_mod."): weight for name, weight in saved["model"].items()})
     seconds = statistics.median(map(float, re.findall(r"time ([\d.]+)ms", log))) / 1000
-    return seconds, validation_loss(lambda x: model(x, x.contiguous())[0], scratch / "tokens/val.bin", args)
+    return seconds, validation_loss(load_nanogpt(peer, "out", args.device), scratch / "tokens/val.bin", args)
 
 
 def run_ours(args: argparse.Namespace, scratch: Path, steps: int) -> tuple[float, float, float]:
     """The seconds of a step, the validation loss, and the TFLOP/s."""
-    flags = {"data": scratch / "tokens", "tokenizer": scratch / "tokens", "out_dir": scratch / str(steps)}
+    flags: dict[str, object] = dict.fromkeys(["data", "tokenizer"], scratch / "tokens")
     flags |= {name: getattr(args, name) for name in ("batch_size", "seq_len", "n_layer", "device")}
     flags |= {"micro_batch_size": args.batch_size, "max_steps": steps, "warmup_steps": steps // 10, "val_tokens": 1}
     flags |= {"log_every": max(1, steps // 10), "eval_every": 0, "save_every": 0, "sample_prompts": []}
+    flags["out_dir"] = scratch / str(steps)
     timed("pretrain.py", "config/gpt2_124m.py", *(f"--{name}={value}" for name, value in flags.items()))
     rows = map(json.loads, (scratch / f"{steps}/metrics.jsonl").read_text().splitlines())
     speed = statistics.median(row["tokens_per_second"] for row in rows)
@@ -78,6 +73,7 @@ def main() -> None:
     parser.add_argument("nanogpt", type=Path)
     parser.add_argument("text", type=Path)
     parser.add_argument("--device", default="cuda", help="cpu, with small numbers below, tries this script out")
+    parser.add_argument("--peer_lr", type=float, default=6e-4, help="nanoGPT's published rate; try others too")
     for name, default in (("steps", 600), ("batch_size", 16), ("seq_len", 1024), ("n_layer", 12)):
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()

@@ -2,8 +2,9 @@
 
     python bench/novels.py PATH/TO/nanochat novels/
 
-Each side starts from the raw text, with a cold cache, and both models are scored by the function below.
+Each side starts from the raw text, with a cold cache, and both models are scored by one function.
 nanochat needs its own packages (rustbpe, wandb). --tune holds out Vanity Fair instead, and never reads Middlemarch.
+Further flags go to nanochat.
 """
 
 import argparse
@@ -13,13 +14,13 @@ import random
 import re
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import pyarrow.parquet
 import torch
 import torch.nn.functional as F
-from paired import machine, timed
+from paired import machine, spread, timed
+from peers import Logits, total_loss
 
 from common import hf
 
@@ -32,13 +33,8 @@ NANOCHAT = (
 )
 
 
-@torch.no_grad()
-def bits_per_byte(logits_of: Callable[[torch.Tensor], torch.Tensor], ids: list[int], text: str) -> float:
-    """Over every token but the first, in windows of 128."""
-    windows = torch.tensor(ids).unfold(0, CONTEXT + 1, CONTEXT)
-    batches = [*windows.split(16), torch.tensor(ids[len(windows) * CONTEXT - 1 :])[None, 1:]]
-    pairs = ((logits_of(w[:, :-1]).flatten(0, 1), w[:, 1:].flatten()) for w in batches if w.size(1) > 1)
-    return sum(F.cross_entropy(*pair, reduction="sum").item() for pair in pairs) / math.log(2) / len(text.encode())
+def bits_per_byte(logits_of: Logits, ids: list[int], text: str) -> float:
+    return total_loss(logits_of, torch.tensor(ids), CONTEXT) / math.log(2) / len(text.encode())
 
 
 def run_nanochat(
@@ -70,17 +66,18 @@ def run_nanochat(
     )
 
 
-def run_ours(novels: list[Path], held_out: str, minutes: float) -> tuple[float, float]:
+def run_ours(novels: list[Path], held_out: str, minutes: float, dtype: str) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as scratch:
         flags = [f"--data={list(map(str, novels))}", f"--max_minutes={minutes}", "--val_fraction=0", "--device=cpu"]
-        flags += [f"--out_dir={scratch}/run", f"--cache_dir={scratch}"]
+        flags += [f"--out_dir={scratch}/run", f"--cache_dir={scratch}", f"--dtype={dtype}"]
         seconds = timed("pretrain.py", "config/auto.py", *flags)[0]
         model, tokenizer = hf.load(f"{scratch}/run", torch.device("cpu"))
     return seconds, bits_per_byte(model, tokenizer.encode(held_out), held_out)
 
 
-def report(side: str, seconds: float, score: float) -> None:
+def report(side: str, seconds: float, score: float) -> tuple[float, float]:
     print(f"{side}: {seconds:.0f} s, {score:.4f} bits per byte", flush=True)
+    return seconds, score
 
 
 def main() -> None:
@@ -90,6 +87,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2000, help="nanochat's: as many as it does in four minutes")
     parser.add_argument("--minutes", type=float, nargs="*", default=[1.8, 3.0], help="our budgets")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="of both sides")
     parser.add_argument("--tune", action="store_true")
     args, flags = parser.parse_known_args()
     test = args.novels / ("vanity-fair.txt" if args.tune else "middlemarch.txt")
@@ -97,11 +95,14 @@ def main() -> None:
         path.resolve() for path in sorted(args.novels.glob("*.txt")) if path.name not in (test.name, "middlemarch.txt")
     ]
     held_out = test.read_text(encoding="utf-8")[: 200_000 if args.tune else None]
-    print(machine(), *flags)
+    os.environ["NANOCHAT_DTYPE"] = args.dtype
+    print(machine(), args.dtype, *flags)
+    ratios = []
     for _ in range(args.rounds):
-        report("nanochat", *run_nanochat(args.nanochat, novels, held_out, args.steps, flags))
-        for minutes in args.minutes:
-            report("flatlm", *run_ours(novels, held_out, minutes))
+        theirs, goal = report("nanochat", *run_nanochat(args.nanochat, novels, held_out, args.steps, flags))
+        ours = [report("flatlm", *run_ours(novels, held_out, minutes, args.dtype)) for minutes in args.minutes]
+        ratios.append(max((theirs / seconds for seconds, score in ours if score <= goal), default=0))
+    print(f"times as fast to nanochat's score, or 0 where no budget reached it: {spread(ratios)}")
 
 
 if __name__ == "__main__":

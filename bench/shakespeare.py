@@ -2,22 +2,21 @@
 
     python bench/shakespeare.py PATH/TO/nanoGPT shakespeare.txt
 
-Each side starts from the raw text, with a cold cache, and both models are scored by the function below.
+Each side starts from the raw text, with a cold cache, and both models are scored by one function.
+The race is in float32. The long recipe, which follows it, takes bfloat16 where the CPU has that.
 """
 
 import argparse
 import json
-import runpy
 import shutil
 import statistics
 import subprocess
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from paired import machine, spread, timed
+from peers import Logits, load_nanogpt, total_loss
 
 from common import devices, hf
 from common.plan import flops_per_token
@@ -32,13 +31,8 @@ RETUNED = (  # the same code, with its size, rate and length chosen on a slice o
 )
 
 
-@torch.no_grad()
-def validation_loss(logits_of: Callable[[torch.Tensor], torch.Tensor], ids: list[int], context: int) -> float:
-    """The mean loss over every character but the first, in windows of the model's context."""
-    windows = torch.tensor(ids).unfold(0, context + 1, context)
-    tail = torch.tensor(ids[len(windows) * context :])[None]
-    losses = [F.cross_entropy(logits_of(w[:, :-1]).mT, w[:, 1:], reduction="sum") for w in (*windows.split(64), tail)]
-    return float(sum(losses)) / (len(ids) - 1)
+def validation_loss(logits_of: Logits, ids: list[int], context: int) -> float:
+    return total_loss(logits_of, torch.tensor(ids), context) / (len(ids) - 1)
 
 
 def run_nanogpt(checkout: Path, text: Path, held_out: str, recipe: str) -> tuple[float, float]:
@@ -47,12 +41,9 @@ def run_nanogpt(checkout: Path, text: Path, held_out: str, recipe: str) -> tuple
         shutil.copyfile(text, copy / "data/shakespeare_char/input.txt")
         seconds = timed("data/shakespeare_char/prepare.py", cwd=copy)[0]
         seconds += timed("train.py", "config/train_shakespeare_char.py", *recipe.split(), cwd=copy)[0]
-        saved, code = torch.load(copy / "out-shakespeare-char/ckpt.pt"), runpy.run_path(str(copy / "model.py"))
-    model = code["GPT"](code["GPTConfig"](**saved["model_args"])).eval()
-    model.load_state_dict(saved["model"])
+        model = load_nanogpt(copy, "out-shakespeare-char")
     alphabet = sorted(set(text.read_text(encoding="utf-8")))
-    # Without targets its forward pass keeps only the last position.
-    return seconds, validation_loss(lambda x: model(x, x.contiguous())[0], [alphabet.index(c) for c in held_out], 64)
+    return seconds, validation_loss(model, [alphabet.index(c) for c in held_out], 64)
 
 
 def run_ours(recipe: str, text: Path, held_out: str, seed: int) -> tuple[float, float, float]:
@@ -76,26 +67,27 @@ def main() -> None:
     content = args.text.read_text(encoding="utf-8")
     held_out = content[int(0.9 * len(content)) :]
     commit = subprocess.run(["git", "rev-parse", "--short", "HEAD"], cwd=args.nanogpt, capture_output=True, text=True)
-    print(f"{machine()}, float32, nanoGPT {commit.stdout.strip()}")
+    print(f"{machine()}, nanoGPT {commit.stdout.strip()}")
 
     ratios: dict[str, list[float]] = {"published": [], "retuned": []}
-    shares, published = [], []
+    shares, losses, times = [], [], {}
     for seed in range(args.rounds):
         ours, loss, flops = run_ours("shakespeare_char", args.text.resolve(), held_out, seed)
+        losses.append(loss)
         shares.append(100 * flops / devices.matmul_peak(torch.device("cpu"), torch.float32))
         print(f"flatlm, seed {seed}: {ours:.1f} s, loss {loss:.4f}", flush=True)
         for name, recipe in (("published", PUBLISHED), ("retuned", RETUNED)):
             seconds, loss = run_nanogpt(args.nanogpt, args.text, held_out, recipe)
             ratios[name].append(seconds / ours)
-            published += [seconds] * (name == "published")
+            times[name, seed] = seconds
             print(f"nanoGPT, {name}: {seconds:.1f} s, loss {loss:.4f}", flush=True)
+    print(f"flatlm reached 1.88 in {sum(loss <= 1.88 for loss in losses)} of {args.rounds} rounds")
     for name, values in ratios.items():
         print(f"times as fast as nanoGPT's {name} recipe: {spread(values)}")
     print(f"percent of the matmul peak in flatlm's steps: {spread(shares, 0)}")
     seconds, loss, _ = run_ours("shakespeare_char_long", args.text.resolve(), held_out, 0)
-    print(
-        f"the long recipe: {seconds:.0f} s, {seconds / statistics.median(published):.2f} x nanoGPT's, loss {loss:.4f}"
-    )
+    published = statistics.median(times["published", seed] for seed in range(args.rounds))
+    print(f"flatlm, long: {seconds:.0f} s, {seconds / published:.2f} x nanoGPT's, loss {loss:.4f}")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ python bench/step.py growth      time and peak memory at ten times the context, 
 """
 
 import argparse
-import resource
 import time
 from collections.abc import Callable
 
@@ -69,6 +68,8 @@ def main() -> None:
     args, flags = parser.parse_known_args()
     devices.tune_cpu(None, 1, frugal=False)
     if args.figure == "one":
+        import resource  # POSIX only
+
         steps, _, tokens = stepper("small", *flags)
         print(min(steps(2) for _ in range(4)) / tokens, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
         return

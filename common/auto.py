@@ -4,7 +4,6 @@ import itertools
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from common.console import UserError, say
 from common.corpus import RawText
 from common.parallel import World
 from common.records import as_list
+from common.run_folder import RunFolder
 from common.sources import SourceSettings, sort_names
 
 
@@ -27,12 +27,14 @@ def choose(cfg: Any, world: World) -> None:
     if not cfg.choose:
         return
     if not cfg.max_minutes or cfg.init_from:
-        raise UserError("this config sizes a new model for a time: it needs --max_minutes, and no init_from")
-    chosen = _chosen(cfg, world) if world.is_main else None
-    for name, value in (world.broadcast(chosen) if world.control else chosen or {}).items():
+        raise UserError(
+            "this config sizes a new model for a time: it needs --max_minutes, and no init_from. "
+            "To count steps, paste the choices that it prints into a config of your own"
+        )
+    chosen = _chosen(cfg, world) if world.is_main else {}
+    for name, value in (world.broadcast(chosen) if world.control else chosen).items():
         setattr(cfg, name, value)
-    if cfg.max_steps:  # the text runs out before the time
-        cfg.max_minutes = None
+    cfg.__post_init__()
 
 
 def _chosen(cfg: Any, world: World) -> dict[str, Any]:
@@ -40,13 +42,15 @@ def _chosen(cfg: Any, world: World) -> dict[str, Any]:
     dtypes = {world.dtype, torch.float32 if world.device.type == "cpu" else world.dtype}
     speed = world.size * statistics.harmonic_mean([devices.matmul_peak(world.device, dtype) for dtype in dtypes])
     size, bytes_per_character = _measure_text(cfg)
-    rule = cfg.choose(flops=speed * 60 * cfg.max_minutes, size=size, bytes_per_character=bytes_per_character)
+    given = {name: getattr(cfg, name) for name in cfg.given - {"max_steps"}}  # max_minutes has cleared that
+    rule = cfg.choose(speed * 60 * cfg.max_minutes, size, bytes_per_character, given)
     if unknown := rule.keys() - cfg.values().keys():
         raise UserError(f"choose returned {', '.join(unknown)}, which is no setting")
-    meta = Path(cfg.out_dir).expanduser() / "training-meta.json"
-    stored = files.read_versioned(meta).get("settings", {}) if meta.exists() and not cfg.overwrite else {}
-    given = cfg.given - {"max_steps"}  # max_minutes has cleared it
+    folder = RunFolder(cfg.out_dir, cfg.final_folder)
+    resumes = folder.meta.exists() and folder.has_results() and not cfg.overwrite
+    stored = files.read_versioned(folder.meta).get("settings", {}) if resumes else {}
     chosen = {name: stored.get(name, value) for name, value in rule.items() if name not in given}
+    chosen["max_minutes"] = None if chosen.get("max_steps") else cfg.max_minutes  # the text may run out first
     say(f"# chosen for max_minutes={cfg.max_minutes:g} at {speed / 1e9:,.0f} GFLOP/s, on {size / 1e6:,.1f} MB of text")
     say("\n".join(f"{name} = {value!r}" for name, value in chosen.items() if value is not None))
     return chosen

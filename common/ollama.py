@@ -18,8 +18,9 @@ def modelfile(gguf_name: str, tokenizer: Tokenizer, context: int) -> str:
         template, system = _template(talk) if talk else (PROMPT, "")
     except UserError as error:
         notice(f"warning: the Modelfile has no TEMPLATE, so Ollama will guess one: {error}")
-        return "\n".join([*lines, ""])
-    return "\n".join([*lines, f'TEMPLATE """{template}"""', *[f'SYSTEM """{system}"""'] * bool(system), ""])
+        template = system = ""
+    lines += [f'{name} """{text}"""' for name, text in (("TEMPLATE", template), ("SYSTEM", system)) if text]
+    return "\n".join([*lines, ""])
 
 
 def _template(talk: chat.Chat) -> tuple[str, str]:

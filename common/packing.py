@@ -91,9 +91,8 @@ def lay_out(examples: Sequence[Sequence[Tokens]], cfg: PackSettings, world: Worl
         lengths = [len(examples[0]) * max(len(ids) - 1 for example in examples for ids, _ in example)] * len(examples)
     limits = cfg.micro_batch_size, cfg.micro_batch_tokens or sum(lengths)
     for piece in packed_micro_batches(lengths, world.rank, world.size, *limits):
-        yield pack([row for index in piece for row in examples[index]], world, cfg.packing, cfg.share_starts)._replace(
-            examples=piece
-        )
+        rows = [row for index in piece for row in examples[index]]
+        yield pack(rows, world, cfg.packing, cfg.share_starts)._replace(examples=piece)
 
 
 def measure_all(

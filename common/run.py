@@ -169,9 +169,10 @@ class Run:
     def _steps_left(self) -> int:
         """Under max_minutes, the length follows from the pace. The first step may compile, so it does not count."""
         left = 60 * (self.cfg.max_minutes or 0) - self.seconds
-        if left <= 0 or not self._warm:
+        if left <= 0 or self.step <= 1:
             return 10**6 if left > 0 else 0
-        return math.ceil(left * (self.step - self._warm[0]) / (self.seconds - self._warm[1]))
+        step, seconds = self._warm or (0, 0.0)  # a resumed run starts from its old pace
+        return math.ceil(left * (self.step - step) / (self.seconds - seconds))
 
     def _end_step(self) -> None:
         # A process that outlives a killed torchrun stops too, or it would hold the folder unseen.

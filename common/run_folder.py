@@ -44,6 +44,9 @@ class RunFolder:
         names = (path.name for path in self.path.glob("checkpoints/step-*"))
         return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{6,}", name))
 
+    def has_results(self) -> bool:
+        return bool(self.checkpoint_steps()) or self.best.exists() or (self.final / "config.json").exists()
+
     def _written(self) -> list[Path]:
         """What a run writes, apart from training-meta.json. Other files in the folder are the user's."""
         names = (*_FOLDERS, "metrics.jsonl", "log.txt", "reference.safetensors")
@@ -73,9 +76,8 @@ class RunFolder:
         """
         old = files.read_versioned(self.meta) if self.meta.exists() else {}
         has_model = (self.final / "config.json").exists()
-        has_results = self.checkpoint_steps() or self.best.exists() or old.get("finished") or has_model
         resume = None
-        if overwrite or old.get("discarded") or not has_results:
+        if overwrite or old.get("discarded") or not (self.has_results() or old.get("finished")):
             self._check_space(disk_bytes)
             self._check_not_input(meta["settings"].get("init_from"))
             files.write_versioned(self.meta, {"discarded": True})  # a kill from here on leaves nothing to resume

@@ -73,6 +73,8 @@ class RunSettings(SamplingSettings, ScaleSettings, LoraSettings, ScheduleSetting
         if self.grad_accum and self.micro_batch_size:
             processes = self.world_size or int(os.environ.get("WORLD_SIZE", 1))
             self.batch_size = self.micro_batch_size * self.grad_accum * processes
+        if self.compile == "auto" and self.max_minutes and self.max_minutes < 15:
+            self.compile = False  # compiling would take more of the time than it saves
         if self.lora_rank and not self.init_from:
             raise UserError("lora_rank adapts a model that is trained already: give --init_from")
 

@@ -16,43 +16,43 @@ eval_every = 500
 save_every = 0
 save_minutes = 1
 
-
+_WIDTHS = (48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
 _TOKENS_PER_WEIGHT = 6
 _MAX_EPOCHS = 12
 
 
-def _shapes(wide_script):
-    """From small to large. Chinese needs thousands of tokens for its characters alone."""
-    for dim in (48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048):
-        vocab_size = min(32768, 256 * round(5 * (dim / 64) ** 1.25))
-        yield {
-            "vocab_size": max(vocab_size, 4096) if wide_script else vocab_size,
-            "dim": dim,
-            "n_layer": max(2, round(0.4 * dim**0.5 - 1)),
-            "n_head": max(2, dim // (32 if dim < 256 else 64)),
-            "hidden_dim": 2 * dim if dim < 256 else 64 * math.ceil(dim / 24),
-            "seq_len": min(2048, 2 ** round(math.log2(max(128, 1.5 * dim)))),
-        }
+def _shape(dim, wide_script, given):
+    """Chinese needs thousands of tokens for its characters alone."""
+    vocab_size = min(32768, 256 * round(5 * (dim / 64) ** 1.25))
+    shape = {
+        "vocab_size": max(vocab_size, 4096) if wide_script else vocab_size,
+        "dim": dim,
+        "n_layer": max(2, round(0.4 * dim**0.5 - 1)),
+        "n_head": max(2, dim // (32 if dim < 256 else 64)),
+        "hidden_dim": 2 * dim if dim < 256 else 64 * math.ceil(dim / 24),
+        "seq_len": min(2048, 2 ** round(math.log2(max(128, 1.5 * dim)))),
+    }
+    return {name: given.get(name) or value for name, value in shape.items()}
 
 
 def _weights(shape):
     return shape["dim"] * (shape["n_layer"] * (4 * shape["dim"] + 3 * shape["hidden_dim"]) + shape["vocab_size"])
 
 
-def choose(flops, size, bytes_per_character):
-    """From the budget at the matmul peak, the bytes of the text, and those of one of its characters."""
+def choose(flops, size, bytes_per_character, given):
+    """From the budget at the matmul peak, the bytes of the text and of one character, and the user's settings."""
     text_tokens = size / 3.2
 
     def affordable(shape):  # tokens: a step reaches about 45% of the peak, at 6 FLOPs for each weight
         return 0.45 * flops / (6 * _weights(shape))
 
-    shapes = list(_shapes(wide_script=bytes_per_character > 2))
+    shapes = [_shape(given.get("dim", dim), bytes_per_character > 2, given) for dim in _WIDTHS]
     fitting = [x for x in shapes if _weights(x) <= min(affordable(x) / _TOKENS_PER_WEIGHT, text_tokens)]
     shape = fitting[-1] if fitting else shapes[0]
     tokens = min(affordable(shape), _MAX_EPOCHS * text_tokens)
-    batch_size = max(2, round(max(tokens**0.5, tokens / 20_000) / shape["seq_len"]))
+    batch_size = given.get("batch_size") or max(2, round(max(tokens**0.5, tokens / 20_000) / shape["seq_len"]))
     return shape | {
-        "short_fraction": 0.7,
+        "short_fraction": 0 if shape["seq_len"] % 4 else 0.7,
         "batch_size": batch_size,
         "schedule": "wsd",
         "warmup_steps": max(5, round(tokens**0.5 / 400)),

@@ -24,6 +24,8 @@ def flags(**values):
 def call(script, *configs, **values):
     """Run a script's `main` in this process. A user's mistake raises UserError."""
     module = importlib.import_module(script)
+    if "dtype" in module.Settings.__dataclass_fields__ and not configs:  # "auto" would differ from CPU to CPU
+        values = {"dtype": "float32"} | values
     module.main(settings.parse(module.Settings, [*map(str, configs), *flags(**values)]))
 
 

@@ -164,6 +164,21 @@ def test_a_slow_first_step_does_not_shorten_a_timed_run(train, monkeypatch):
     assert metrics(folder, "seconds")[-1] == 60 and RunFolder(folder).checkpoint_steps() == [1, 4, 7, 10, 11]
 
 
+def test_a_timed_run_resumes_where_its_schedule_stood(train, monkeypatch):
+    totals = []
+
+    def two_seconds(step, total, cfg):
+        totals.append(total)
+        return 1 / (len(totals) != 25)
+
+    monkeypatch.setattr(run_module, "time", SimpleNamespace(perf_counter=lambda: 2.0 * len(totals)))
+    monkeypatch.setattr(pretrain, "lr_factor", two_seconds)
+    with pytest.raises(ZeroDivisionError):
+        train(max_minutes=1)
+    train(max_minutes=1)
+    assert totals[2:] == [30] * 29
+
+
 def test_too_little_disk_space_is_refused_before_the_first_step(train, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=500_000))
     with pytest.raises(UserError, match="needs up to.*keep_last"):
