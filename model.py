@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 IGNORE = -100  # a target that adds nothing to the loss
 MAX_LOGITS = 3 * 2**25  # alive at once in the loss, with copies, so that the vocabulary does not set the memory
+WIDE_CPU = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 # Figures of N tokens, (N) or (N, k), from their logits (N, V), their targets, and their places in the flat batch.
 Measure = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -144,12 +145,15 @@ class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         weight, width, height = self.weight, self.in_features, self.out_features
         few_rows = x.is_cpu and not torch.is_grad_enabled() and 0 < x.numel() <= 64 * width
-        if not few_rows or height % 32:
+        if not few_rows or height % 32 or weight.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
             return F.linear(x, weight, self.bias)
-        # For the few rows of decoding, BLAS is much slower on the whole weight than on a batch of small slabs.
-        slabs = weight.view(-1, 32, width).mT
-        y = torch.bmm(x.reshape(-1, width).expand(height // 32, -1, -1), slabs)
-        y = y.transpose(0, 1).reshape(*x.shape[:-1], height)
+        # BLAS is slow on the few rows of decoding, where it spends its time on repacking the weight.
+        rows = x.reshape(-1, width).contiguous()
+        if len(rows) > 1 and WIDE_CPU:  # with the operands swapped, oneDNN repacks the rows instead
+            y = torch.ops.mkldnn._linear_pointwise(weight, rows, None, "none", [], "").T.contiguous()
+        else:  # a batch of small slabs stays in the cache
+            y = torch.bmm(rows.expand(height // 32, -1, -1), weight.view(-1, 32, width).mT).transpose(0, 1)
+        y = y.reshape(*x.shape[:-1], height)
         return y if self.bias is None else y.add_(self.bias)
 
 

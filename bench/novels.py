@@ -66,10 +66,10 @@ def run_nanochat(
     )
 
 
-def run_ours(novels: list[Path], held_out: str, minutes: float, dtype: str) -> tuple[float, float]:
+def run_ours(novels: list[Path], held_out: str, minutes: float) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as scratch:
         flags = [f"--data={list(map(str, novels))}", f"--max_minutes={minutes}", "--val_fraction=0", "--device=cpu"]
-        flags += [f"--out_dir={scratch}/run", f"--cache_dir={scratch}", f"--dtype={dtype}"]
+        flags += [f"--out_dir={scratch}/run", f"--cache_dir={scratch}"]
         seconds = timed("pretrain.py", "config/auto.py", *flags)[0]
         model, tokenizer = hf.load(f"{scratch}/run", torch.device("cpu"))
     return seconds, bits_per_byte(model, tokenizer.encode(held_out), held_out)
@@ -87,7 +87,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2000, help="nanochat's: as many as it does in four minutes")
     parser.add_argument("--minutes", type=float, nargs="*", default=[1.8, 3.0], help="our budgets")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="of both sides")
+    parser.add_argument("--peer_dtype", choices=["float32", "bfloat16"], default="float32", help="try both")
     parser.add_argument("--tune", action="store_true")
     args, flags = parser.parse_known_args()
     test = args.novels / ("vanity-fair.txt" if args.tune else "middlemarch.txt")
@@ -95,12 +95,12 @@ def main() -> None:
         path.resolve() for path in sorted(args.novels.glob("*.txt")) if path.name not in (test.name, "middlemarch.txt")
     ]
     held_out = test.read_text(encoding="utf-8")[: 200_000 if args.tune else None]
-    os.environ["NANOCHAT_DTYPE"] = args.dtype
-    print(machine(), args.dtype, *flags)
+    os.environ["NANOCHAT_DTYPE"] = args.peer_dtype
+    print(f"{machine()}, nanochat in {args.peer_dtype}", *flags)
     ratios = []
     for _ in range(args.rounds):
         theirs, goal = report("nanochat", *run_nanochat(args.nanochat, novels, held_out, args.steps, flags))
-        ours = [report("flatlm", *run_ours(novels, held_out, minutes, args.dtype)) for minutes in args.minutes]
+        ours = [report("flatlm", *run_ours(novels, held_out, minutes)) for minutes in args.minutes]
         ratios.append(max((theirs / seconds for seconds, score in ours if score <= goal), default=0))
     print(f"times as fast to nanochat's score, or 0 where no budget reached it: {spread(ratios)}")
 
