@@ -12,6 +12,7 @@ import math
 import os
 import random
 import re
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -25,7 +26,7 @@ from peers import Logits, total_loss
 from common import hf
 
 CONTEXT = 128
-# It multiplies its rates by sqrt(batch / 2^19), here 1/16. It runs without the compiler, as we do.
+# It multiplies its rates by sqrt(batch / 2^19), here 1/16.
 NANOCHAT = (
     "--device-type=cpu --depth=2 --aspect-ratio=48 --head-dim=32 --window-pattern=L --max-seq-len=128 "
     "--device-batch-size=16 --total-batch-size=2048 --matrix-lr=0.32 --embedding-lr=3 --unembedding-lr=0.1 "
@@ -37,9 +38,7 @@ def bits_per_byte(logits_of: Logits, ids: list[int], text: str) -> float:
     return total_loss(logits_of, torch.tensor(ids), CONTEXT) / math.log(2) / len(text.encode())
 
 
-def run_nanochat(
-    checkout: Path, novels: list[Path], held_out: str, steps: int, flags: list[str]
-) -> tuple[float, float]:
+def run_nanochat(args: argparse.Namespace, novels: list[Path], held_out: str, flags: list[str]) -> tuple[float, float]:
     # It starts each row at a document and crops the rest, so it gets shuffled documents of about one row.
     documents = [part for path in novels for part in re.findall(r"(?s).{440}\S*", path.read_text(encoding="utf-8"))]
     random.Random(0).shuffle(documents)
@@ -53,15 +52,18 @@ def run_nanochat(
         vocabulary, options = ["--vocab-size=2048"], NANOCHAT.split()
         for flag in flags:
             (vocabulary if flag.startswith("--vocab-size") else options).append(flag)
-        seconds = timed("-m", "scripts.tok_train", *vocabulary, cwd=checkout)[0]
-        options.append(f"--num-iterations={steps}")
-        seconds += timed("-m", "scripts.base_train", *options, cwd=checkout, TORCHDYNAMO_DISABLE="1")[0]
-        sys.path.append(str(checkout))
+        seconds = timed("-m", "scripts.tok_train", *vocabulary, cwd=args.nanochat)[0]
+        options.append(f"--num-iterations={args.steps}")
+        compiler = {"TORCHINDUCTOR_CACHE_DIR": scratch} if args.peer_compile else {"TORCHDYNAMO_DISABLE": "1"}
+        training, log = timed("-m", "scripts.base_train", *options, cwd=args.nanochat, **compiler)
+        pace = statistics.median(map(float, re.findall(r"dt: ([\d.]+)ms", log)))
+        print(f"{args.steps} steps of nanochat, {pace:.0f} ms each")
+        sys.path.append(str(args.nanochat))
         from nanochat.checkpoint_manager import load_model
 
         model, tokenizer, _ = load_model("base", torch.device("cpu"), phase="eval")
     start = tokenizer.get_bos_token_id()  # which opens every row that it trains on
-    return seconds, bits_per_byte(
+    return seconds + training, bits_per_byte(
         lambda x: model(F.pad(x, (1, 0), value=start))[:, 1:], tokenizer.encode(held_out), held_out
     )
 
@@ -88,6 +90,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, nargs="*", default=[1.8, 3.0], help="our budgets")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peer_dtype", choices=["float32", "bfloat16"], default="float32", help="try both")
+    parser.add_argument("--peer_compile", action="store_true", help="from a cold cache; try with and without")
     parser.add_argument("--tune", action="store_true")
     args, flags = parser.parse_known_args()
     test = args.novels / ("vanity-fair.txt" if args.tune else "middlemarch.txt")
@@ -99,7 +102,7 @@ def main() -> None:
     print(f"{machine()}, nanochat in {args.peer_dtype}", *flags)
     ratios = []
     for _ in range(args.rounds):
-        theirs, goal = report("nanochat", *run_nanochat(args.nanochat, novels, held_out, args.steps, flags))
+        theirs, goal = report("nanochat", *run_nanochat(args, novels, held_out, flags))
         ours = [report("flatlm", *run_ours(novels, held_out, minutes)) for minutes in args.minutes]
         ratios.append(max((theirs / seconds for seconds, score in ours if score <= goal), default=0))
     print(f"times as fast to nanochat's score, or 0 where no budget reached it: {spread(ratios)}")

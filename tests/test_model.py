@@ -104,3 +104,12 @@ def test_the_dense_model_compiles_to_one_graph():
 
 def test_the_fast_loss_is_exact_where_a_probability_underflows():
     assert fast_nll(torch.tensor([[300.0, 0.0]]), torch.tensor([1]), None).item() == 300
+
+
+@pytest.mark.parametrize("rows", [1, 5, 64, 65])
+@pytest.mark.parametrize("wide", sorted({False, model_file.WIDE_CPU}))
+def test_the_kernels_for_few_rows_give_the_plain_product(monkeypatch, rows, wide):
+    monkeypatch.setattr(model_file, "WIDE_CPU", wide)
+    layer, x = model_file.Linear(48, 96), torch.randn(rows, 3, 48)[:, -1:]
+    with torch.no_grad():
+        torch.testing.assert_close(layer(x), x @ layer.weight.T + layer.bias)
