@@ -48,7 +48,7 @@ def stepper(recipe: str, *flags: str) -> tuple[Callable[[int], float], float, in
 
 
 def minimind() -> None:
-    steps, flops, _ = stepper("minimind", "--batch_size=16")  # a quarter of the batch: the optimizer weighs more
+    steps, flops, _ = stepper("minimind")
     shares = [100 * flops / steps(1) / devices.matmul_peak(CPU, torch.float32) for _ in range(3)]
     print(f"percent of the matmul peak: {spread(shares, 0)}")
 

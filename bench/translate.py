@@ -49,7 +49,8 @@ def beams(sentences: list[str], name: str) -> None:
             inputs = their_tokenizer(texts, padding=True, return_tensors="pt")
             written = theirs.generate(**inputs, num_beams=5, max_new_tokens=40)
             ratios.append((time.perf_counter() - middle) / (middle - began))
-            same += sum(map(str.__eq__, ours, their_tokenizer.batch_decode(written, skip_special_tokens=True)))
+            decoded = their_tokenizer.batch_decode(written, skip_special_tokens=True)
+            same += sum(mine == other.strip() for mine, other in zip(ours, decoded, strict=True))
         print(f"{name}, batch {size}: {spread(ratios[1:])} times as fast, {same} of {4 * size} texts the same")
 
 

@@ -111,7 +111,7 @@ def main() -> None:
     parser.add_argument("--lora_rank", type=int, default=0)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--attention", choices=["sdpa", "eager"], default="sdpa", help="TRL's")
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--trl_option", action="append", default=[])
     parser.add_argument("--side", choices=["ours", "trl"], help=argparse.SUPPRESS)
