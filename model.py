@@ -346,12 +346,14 @@ def nll(logits: Tensor, targets: Tensor, places: Tensor) -> Tensor:
 
 
 def measure_in_chunks(lm_head: Any, measure: Measure, x: Tensor, targets: Tensor, places: Tensor) -> Tensor:
+    in_place = hasattr(measure, "in_place")
+
     def head(x: Tensor, targets: Tensor, places: Tensor) -> Tensor:
-        return measure(lm_head(x).float(), targets, places)
+        return measure(lm_head(x) if in_place else lm_head(x).float(), targets, places)
 
     if torch.compiler.is_compiling():  # the compiler fuses the loss by itself
         return head(x, targets, places)
-    size = max(1, MAX_LOGITS // getattr(measure, "copies", 3) // len(lm_head.weight))
+    size = max(1, MAX_LOGITS // (1 if in_place else 3) // len(lm_head.weight))
     *chunks, last = zip(x.split(size), targets.split(size), places.split(size), strict=True)
     return torch.cat([*(checkpoint(head, *chunk, use_reentrant=False) for chunk in chunks), head(*last)])
 

@@ -1,7 +1,7 @@
 """config/auto.py beside hand-set recipes, for the same minutes, on the same held-out text.
 
     python bench/dial.py novels/
-    python bench/dial.py hongloumeng.txt --minutes 1 --vocab_size=4096 --weight_decay=0.05
+    python bench/dial.py hongloumeng.txt --minutes 1 --weight_decay=0.05
 
 Without a text it takes Python's standard library. Further flags go to the hand-set recipes alone.
 """
@@ -13,6 +13,8 @@ from pathlib import Path
 
 from paired import machine, timed
 
+# Changes to config/small.py: the best that a search on the novels found, and a larger model for longer runs.
+TUNED = ["--vocab_size=4096", "--n_head=2", "--rope_theta=500", "--short_fraction=0.3"]
 WIDER = ["--dim=128", "--n_layer=4", "--n_head=4", "--hidden_dim=256", "--batch_size=24"]
 
 
@@ -34,7 +36,7 @@ def main() -> None:
         flags = [f"--max_minutes={minutes}", f"--seed={args.seed}"]
         flags += [f"--data={args.text.resolve()}"] if args.text else []
         auto = bits_per_byte("config/auto.py", *flags)
-        hand = bits_per_byte("config/small.py", *flags, *WIDER * (minutes > 2), *by_hand)
+        hand = bits_per_byte("config/small.py", *flags, *TUNED, *(WIDER if minutes > 2 else []), *by_hand)
         print(f"{minutes:g} minutes: auto {auto:.4f}, by hand {hand:.4f} ({auto / hand - 1:+.1%})", flush=True)
 
 

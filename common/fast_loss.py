@@ -7,27 +7,36 @@ from torch import Tensor
 
 from model import IGNORE, nll
 
+CPU_BLOCK = 2**19  # logits that stay in the cache through all passes
+
 
 class _InPlaceNLL(torch.autograd.Function):
     """It turns the logits into their own gradient: a third of the memory, and half the calls of exp."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        columns, scored = targets.clamp(min=0)[:, None], (targets != IGNORE)[:, None]
-        gap = logits.amax(dim=1, keepdim=True) - logits.gather(1, columns)  # the target's probability may underflow
-        ctx.save_for_backward(torch.softmax(logits, dim=1, out=logits.data), columns, scored)
-        return ((gap - logits.amax(dim=1, keepdim=True).log()) * scored)[:, 0]
+        rows, losses = max(2, CPU_BLOCK // logits.size(1) if logits.is_cpu else len(logits)), []
+        for block, columns in zip(logits.data.split(rows), targets.clamp(min=0)[:, None].split(rows), strict=True):
+            exact = block.float()
+            gap = exact.amax(dim=1, keepdim=True) - exact.gather(1, columns)  # the target's probability may underflow
+            torch.softmax(exact, dim=1, out=exact)
+            losses.append(gap - exact.amax(dim=1, keepdim=True).log())
+            block.copy_(exact.scatter_add_(1, columns, torch.full_like(gap, -1)))
+        ctx.save_for_backward(logits, scored := targets != IGNORE)
+        return torch.cat(losses)[:, 0] * scored
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        probabilities, columns, scored = ctx.saved_tensors
-        grad = grad[:, None] * scored
-        return probabilities.mul_(grad).scatter_add_(1, columns, -grad), None
+        slopes, scored = ctx.saved_tensors
+        return slopes.mul_((grad * scored).type_as(slopes)[:, None]), None
 
 
 def fast_nll(logits: Tensor, targets: Tensor, places: Tensor) -> Tensor:
     """A `measure` that overwrites its logits. The compiler fuses the plain loss by itself."""
-    return nll(logits, targets, places) if torch.compiler.is_compiling() else _InPlaceNLL.apply(logits, targets)
+    if torch.compiler.is_compiling():
+        return nll(logits.float(), targets, places)
+    # In float16, small probabilities would vanish before the scaler lifts them.
+    return _InPlaceNLL.apply(logits.float() if logits.dtype == torch.float16 else logits, targets)
 
 
-fast_nll.copies = 1  # type: ignore[attr-defined]  # of the logits: `measure_in_chunks` can take larger chunks
+fast_nll.in_place = True  # type: ignore[attr-defined]  # so `measure_in_chunks` gives it larger chunks, as they come

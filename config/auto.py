@@ -16,19 +16,19 @@ eval_every = 500
 save_every = 0
 save_minutes = 1
 
-_WIDTHS = (48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
-_TOKENS_PER_WEIGHT = 6
+_WIDTHS = (48, 64, 80, 96, 112, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
+_TOKENS_PER_WEIGHT = 4
 _MAX_EPOCHS = 12
 
 
 def _shape(dim, wide_script, given):
     """Chinese needs thousands of tokens for its characters alone."""
-    vocab_size = min(32768, 256 * round(5 * (dim / 64) ** 1.25))
+    vocab_size = min(32768, 256 * round(dim / 6))
     shape = {
         "vocab_size": max(vocab_size, 4096) if wide_script else vocab_size,
         "dim": dim,
-        "n_layer": max(2, round(0.4 * dim**0.5 - 1)),
-        "n_head": max(2, dim // (32 if dim < 256 else 64)),
+        "n_layer": max(2, round(0.4 * dim**0.5 - 1.5)),
+        "n_head": max(2, dim // 64),
         "hidden_dim": 2 * dim if dim < 256 else 64 * math.ceil(dim / 24),
         "seq_len": min(2048, 2 ** round(math.log2(max(128, 1.5 * dim)))),
     }
@@ -52,7 +52,8 @@ def choose(flops, size, bytes_per_character, given):
     tokens = min(affordable(shape), _MAX_EPOCHS * text_tokens)
     batch_size = given.get("batch_size") or max(2, round(max(tokens**0.5, tokens / 20_000) / shape["seq_len"]))
     return shape | {
-        "short_fraction": 0 if shape["seq_len"] % 4 else 0.7,
+        "short_fraction": 0 if shape["seq_len"] % 4 else 0.3,
+        "rope_theta": 4.0 * shape["seq_len"],
         "batch_size": batch_size,
         "schedule": "wsd",
         "warmup_steps": max(5, round(tokens**0.5 / 400)),

@@ -102,6 +102,16 @@ def test_the_dense_model_compiles_to_one_graph():
     torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_fast_loss_in_blocks_has_the_plain_values_and_gradients(monkeypatch, dtype):
+    monkeypatch.setattr("common.fast_loss.CPU_BLOCK", 3 * 300)
+    logits, targets, upstream = torch.randn(10, 300).to(dtype).requires_grad_(), tokens(10), torch.randn(10)
+    targets[4] = IGNORE
+    ours, plain = fast_nll(logits.clone(), targets, None), F.cross_entropy(logits.float(), targets, reduction="none")
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(losses, logits, upstream) for losses in (ours, plain)))
+
+
 def test_the_fast_loss_is_exact_where_a_probability_underflows():
     assert fast_nll(torch.tensor([[300.0, 0.0]]), torch.tensor([1]), None).item() == 300
 
