@@ -101,15 +101,17 @@ def measure_speed(text: Path, work: Path, rounds: int) -> None:
 
 
 def measure_memory(texts: dict[float, Path], steps: int) -> None:
-    peaks: dict[str, list[float]] = {"prepare_data.py": [], "pretrain.py": []}
+    runs: dict[str, list[tuple[str, float, float]]] = {"prepare_data.py": [], "pretrain.py": []}
     for text in texts.values():
         tokens = f"{text}-tokens"
-        peaks["prepare_data.py"].append(python("prepare_data.py", f"--data={text}", f"--out_dir={tokens}")[2])
+        runs["prepare_data.py"].append(python("prepare_data.py", f"--data={text}", f"--out_dir={tokens}"))
         # A compiler's memory would hide the data's, and so would a validation set that grows with the text.
         short = [f"--max_steps={steps}", "--device=cpu", "--compile=False", "--val_tokens=50000"]
         paths = [f"--data={tokens}", f"--out_dir={text}-run"]
-        peaks["pretrain.py"].append(python("pretrain.py", "config/small.py", *short, *paths)[2])
-    for script, found in peaks.items():
+        runs["pretrain.py"].append(python("pretrain.py", "config/small.py", *short, *paths))
+    for script, results in runs.items():
+        _, seconds, found = zip(*results, strict=True)
+        print(f"{script} takes {seconds[-1] / seconds[0]:.1f} times as long on the larger text")
         sizes = ", ".join(f"{peak:.0f} MB for {size:g} MB of text" for size, peak in zip(texts, found, strict=True))
         print(f"{script} peak memory: {sizes}: {found[-1] / found[0] - 1:+.1%}; target under 20%")
 
