@@ -25,12 +25,12 @@ def main() -> None:
         for side, seconds, value in RESULT.findall(log.read_text(encoding="utf-8")):
             runs[side].append((float(seconds), float(value)))
         for side, points in runs.items():
-            marker, colour = ("o", "tab:blue") if side.startswith("flatlm") else ("s", "tab:orange")
+            marker, colour, lift = ("o", "tab:blue", -12) if side.startswith("flatlm") else ("s", "tab:orange", 12)
             axes.plot(*zip(*points, strict=True), marker, color=colour, alpha=0.7)
-            axes.annotate(side, max(points), xytext=(7, 0), textcoords="offset points", va="center")
+            axes.annotate(side, min(points), xytext=(-4, lift), textcoords="offset points", va="center")
         axes.set(title=title, xlabel="seconds of the whole process, on two CPU cores", ylabel=score)
         axes.set_xlim(0, 1.3 * axes.get_xlim()[1])
-        axes.margins(y=0.12)
+        axes.margins(y=0.3)
         axes.grid(alpha=0.3)
     figure.savefig(args.out, dpi=100)
 
