@@ -50,8 +50,8 @@ def launch(main: Callable[[S], None], settings: type[S]) -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
-        if rank() != 0:  # if the main process fails too, torchrun stops this one before it repeats the message
-            time.sleep(5 if isinstance(error, UserError) else 0.5)
+        if rank() != 0:  # if the main process fails too, torchrun stops this one before it echoes the failure
+            time.sleep(5)
         if not isinstance(error, UserError | OSError):
             raise
         print(f"error: {error}", file=sys.stderr)
