@@ -5,6 +5,7 @@ import importlib
 import json
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -114,6 +115,19 @@ def random_model(seed=0, **changes):
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, mean=float(parameter.ndim == 1), std=0.2)
     return model.eval()
+
+
+def peak_bytes(work):
+    """The lower peak of two calls. Either may pay for a first import, or for Python growing its table of names."""
+    peaks = []
+    for _ in range(2):
+        tracemalloc.start()
+        try:
+            work()
+            peaks.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
+    return min(peaks)
 
 
 def write_rows(path, rows):

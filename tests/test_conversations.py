@@ -2,12 +2,11 @@
 
 import csv
 import json
-import tracemalloc
 
 import numpy as np
 import pytest
 import torch
-from helpers import from_hub, random_model, shared, write_rows
+from helpers import from_hub, peak_bytes, random_model, shared, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -154,13 +153,9 @@ def test_without_mask_prompt_every_token_is_a_target(read):
 def test_memory_is_that_of_the_tokens(read):
     def peak(count):
         rows = [{"prompt": "the cat sees " * 8, "response": "a bird. " * 8}] * count
-        tracemalloc.start()
-        examples = read(rows)
-        held = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return np.array([held, len(examples.ids)])
+        return np.array([peak_bytes(lambda: read(rows)), len(read(rows).ids)])
 
-    size, tokens = peak(2500) - peak(500)
+    size, tokens = peak(1300) - peak(300)
     assert size / tokens < 6  # two bytes of id and two of weight; a Python list takes eight for each
 
 

@@ -2,13 +2,12 @@
 
 import gzip
 import json
-import tracemalloc
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import tokenizers
-from helpers import call, launch
+from helpers import call, launch, peak_bytes
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -109,16 +108,10 @@ def test_memory_does_not_follow_the_size_of_the_text(tmp_path, monkeypatch, name
     for constant in ("records.BLOCK", "corpus.BLOCK", "corpus.MAX_RUN", "prepare.TASK_CHARS"):
         monkeypatch.setattr(f"common.{constant}", 4096)  # so that a megabyte is a large text
     tokenizer = vocabulary.from_characters(["some words x"])
-    tokenizer.encode("x")
     path = tmp_path / name
     path.write_text(LAYOUTS[name](1000))
-    tracemalloc.start()
-    try:
-        with patch.object(prepare, "cores", return_value=1):
-            prepare.write_tokens(corpus.RawText([str(path)], [], 0.01, "text"), tokenizer, tmp_path)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    monkeypatch.setattr(prepare, "cores", lambda: 1)
+    peak = peak_bytes(lambda: prepare.write_tokens(corpus.RawText([str(path)], [], 0.01, "text"), tokenizer, tmp_path))
     assert peak < path.stat().st_size / 2
 
 
