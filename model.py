@@ -215,7 +215,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tenso
         # Where flash attention may not apply, the memory-efficient kernel does, but not on grouped heads.
         k, v = (t.repeat_interleave(H // t.size(1), dim=1) for t in (k, v))
     if q.is_cpu and q.requires_grad and torch.is_autocast_enabled("cpu"):
-        with torch.autocast("cpu", enabled=False):  # a CPU's half-precision backward is several times slower
+        # A CPU's fused kernel has a slow backward in half precision. Plain matmuls beat it while the scores are few.
+        if mask is None and T <= 512:
+            hide = q.new_full((T, T), -torch.inf).triu(1).repeat(H // k.size(1), 1)  # heads that share keys go as one
+            scores = torch.baddbmm(hide, q.reshape(-1, len(hide), head_dim), k.flatten(0, 1).mT, alpha=head_dim**-0.5)
+            return (scores.softmax(dim=-1) @ v.flatten(0, 1)).view(q.shape).transpose(1, 2)
+        with torch.autocast("cpu", enabled=False):
             return attend(q.float(), k.float(), v.float(), mask)
     y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=k.size(1) != H)
     return y.transpose(1, 2)

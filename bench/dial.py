@@ -13,8 +13,7 @@ from pathlib import Path
 
 from paired import machine, timed
 
-# Changes to config/small.py: the best that a search on the novels found, and a larger model for longer runs.
-TUNED = ["--vocab_size=4096", "--n_head=2", "--rope_theta=500", "--short_fraction=0.3"]
+# config/small.py is the best that a search on the novels found for a minute. Longer runs get a larger model.
 WIDER = ["--dim=128", "--n_layer=4", "--n_head=4", "--hidden_dim=256", "--batch_size=24"]
 
 
@@ -36,7 +35,7 @@ def main() -> None:
         flags = [f"--max_minutes={minutes}", f"--seed={args.seed}"]
         flags += [f"--data={args.text.resolve()}"] if args.text else []
         auto = bits_per_byte("config/auto.py", *flags)
-        hand = bits_per_byte("config/small.py", *flags, *TUNED, *(WIDER if minutes > 2 else []), *by_hand)
+        hand = bits_per_byte("config/small.py", *flags, *(WIDER if minutes > 2 else []), *by_hand)
         print(f"{minutes:g} minutes: auto {auto:.4f}, by hand {hand:.4f} ({auto / hand - 1:+.1%})", flush=True)
 
 

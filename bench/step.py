@@ -1,7 +1,7 @@
 """The time of a training step, optimizer included, on random tokens.
 
 python bench/step.py minimind    its share of the measured matmul peak
-python bench/step.py moe         beside a dense model with the same active parameters
+python bench/step.py moe         beside a dense model with the same active parameters; --dtype=bfloat16 may follow
 python bench/step.py growth      time and peak memory at ten times the context, and the model
 """
 
@@ -17,6 +17,7 @@ from common import devices, settings
 from common.fast_loss import fast_nll
 from common.hf_config import new_config
 from common.optim import clip_and_step, make_optimizer
+from common.parallel import World
 from common.plan import flops_per_token
 from model import Transformer
 
@@ -31,6 +32,7 @@ GROWTH = {
 def stepper(recipe: str, *flags: str) -> tuple[Callable[[int], float], float, int]:
     """A function that gives the mean seconds of so many steps; and a step's FLOPs and tokens."""
     cfg = settings.parse(pretrain.Settings, [f"config/{recipe}.py", "--data=unused", "--dtype=float32", *flags])
+    world = World(CPU, devices.choose_dtype(cfg.dtype, CPU))
     model = Transformer(new_config(cfg, vocab_size=cfg.vocab_size, seq_len=cfg.seq_len))
     optimizer, scaler = make_optimizer(model, cfg), torch.amp.GradScaler("cpu", enabled=False)
     tokens = torch.randint(cfg.vocab_size, (cfg.batch_size, cfg.seq_len))
@@ -39,7 +41,8 @@ def stepper(recipe: str, *flags: str) -> tuple[Callable[[int], float], float, in
         start = time.perf_counter()
         for _ in range(count):
             for rows in tokens.split(cfg.micro_batch_size or max(1, 2048 // cfg.seq_len)):
-                losses, balance = model(rows, rows.flip(1), measure=fast_nll)
+                with world.autocast():
+                    losses, balance = model(rows, rows.flip(1), measure=fast_nll)
                 ((losses.sum() + cfg.aux_loss_coef * balance) / tokens.numel()).backward()
             clip_and_step(optimizer, scaler, cfg.grad_clip)
         return (time.perf_counter() - start) / count
@@ -53,12 +56,12 @@ def minimind() -> None:
     print(f"percent of the matmul peak: {spread(shares, 0)}")
 
 
-def moe() -> None:
-    larger = ["--dim=256", "--n_layer=4", "--n_head=4"]
-    for name, flags, width, count in (("config/moe.py", [], 96, 20), ("width 256", larger, 256, 3)):
+def moe(given: list[str]) -> None:
+    larger = [*given, "--dim=256", "--n_layer=4", "--n_head=4"]
+    for name, flags, width, count in (("config/moe.py", given, 96, 10), ("width 256", larger, 256, 2)):
         sparse = stepper("moe", *flags, f"--hidden_dim={width}")[0]
         dense = stepper("moe", *flags, f"--hidden_dim={2 * width}", "--n_experts=0")[0]
-        ratios = [sparse(count) / dense(count) for _ in range(6)]
+        ratios = [sparse(count) / dense(count) for _ in range(10)]
         print(f"{name}: {spread(ratios[1:])} times the dense model's time")
 
 
@@ -73,7 +76,7 @@ def main() -> None:
         steps, _, tokens = stepper("small", *flags)
         print(min(steps(2) for _ in range(4)) / tokens, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
         return
-    print(f"{machine()}, float32")
+    print(machine(), *flags or ["float32"])
     if args.figure == "growth":
         figures = {
             name: [*map(float, timed(__file__, "one", *more.split())[1].split())] for name, more in GROWTH.items()
@@ -81,8 +84,10 @@ def main() -> None:
         for name, (seconds, memory) in figures.items():
             base_seconds, base_memory = figures["config/small.py"]
             print(f"{name}: {seconds / base_seconds:.2f} x the time a token, {memory / base_memory:.2f} x the memory")
+    elif args.figure == "moe":
+        moe(flags)
     else:
-        {"minimind": minimind, "moe": moe}[args.figure]()
+        minimind()
 
 
 if __name__ == "__main__":

@@ -125,13 +125,8 @@ def main() -> None:
             return
         choose_rows(args, rows := Path(scratch, "rows.jsonl"))
         print(f"{machine()}, {args.dtype}, {args.stage} of {MODELS[args.stage]}, lora_rank={args.lora_rank}")
-        command = [
-            __file__,
-            args.stage,
-            rows,
-            *(f"--{x}={getattr(args, x)}" for x in ("lora_rank", "dtype", "attention")),
-        ]
-        command += [f"--trl_option={option}" for option in args.trl_option]
+        command = [__file__, args.stage, rows, *(f"--trl_option={option}" for option in args.trl_option)]
+        command += [f"--{name}={getattr(args, name)}" for name in ("lora_rank", "dtype", "attention")]
         speeds, peaks = [], []
         for _ in range(args.rounds):
             ours, theirs = (json.loads(timed(*command, f"--side={s}")[1].splitlines()[-1]) for s in ("ours", "trl"))

@@ -181,7 +181,7 @@ def _join(cfg: DeviceSettings, scale: ScaleSettings) -> World:
     if device.type == "cuda":
         device = torch.device("cuda", local_rank if device.index is None else device.index)
         torch.cuda.set_device(device)
-    devices.tune_cpu(cfg.threads, local_size, frugal=scale.zero_stage > 0)
+    devices.tune_cpu(cfg.threads, local_size, frugal=scale.zero_stage > 0 or device.type != "cpu")
     world = World(device, devices.choose_dtype(cfg.dtype, device), rank, size, local_rank)
     if device.type == "cuda" and world.dtype != torch.float32:  # float32, when asked for, is exact
         torch.set_float32_matmul_precision("high")  # TF32 for what autocast leaves out

@@ -4,17 +4,18 @@ from common.stdlib import source_files
 
 data = source_files()
 out_dir = "out/small"
-vocab_size = 2048
+vocab_size = 4096
 
 dim = 96
 n_layer = 2
-n_head = 3
+n_head = 2
 hidden_dim = 192
+rope_theta = 500
 seq_len = 128
-short_fraction = 0.7
+short_fraction = 0.3
 
 batch_size = 16
-max_steps = 1100
+max_steps = 1000
 schedule = "wsd"
 warmup_steps = 5
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import model as model_file
 from common.fast_loss import fast_nll
-from model import IGNORE, FastRMSNorm, KVCache, ModelConfig, balance_loss, make_layout
+from model import IGNORE, FastRMSNorm, KVCache, ModelConfig, attend, balance_loss, make_layout
 
 
 def tokens(*shape):
@@ -123,3 +123,15 @@ def test_the_kernels_for_few_rows_give_the_plain_product(monkeypatch, rows, wide
     layer, x = model_file.Linear(48, 96), torch.randn(rows, 3, 48)[:, -1:]
     with torch.no_grad():
         torch.testing.assert_close(layer(x), x @ layer.weight.T + layer.bias)
+
+
+@pytest.mark.parametrize("length, kv_heads", [(24, 4), (24, 2), (520, 2)])
+def test_attention_in_half_precision_has_the_values_and_gradients_of_float32(length, kv_heads):
+    torch.manual_seed(0)
+    exact = [torch.randn(2, length, heads, 8, requires_grad=True) for heads in (4, kv_heads, kv_heads)]
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = attend(*(tensor.bfloat16().transpose(1, 2) for tensor in exact)).transpose(1, 2).float()
+    wanted = F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in exact), is_causal=True, enable_gqa=True)
+    slope = torch.randn_like(wanted)
+    results = [[output, *torch.autograd.grad(output, exact, slope)] for output in (ours, wanted)]
+    torch.testing.assert_close(*results, atol=0.05, rtol=0.02)
