@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from common import files
-from common.batching import Batch, hold_out, micro_batches, mixed, of_step, shuffled
+from common.batching import Batch, hold_out, micro_batches, mixed, of_step, places, shuffled
 from common.chat import Chat
 from common.console import UserError
 from common.examples import Examples, ExampleSettings, RowSettings, name_of, rows_of
@@ -111,20 +111,19 @@ class Mixture:
         chosen = [mixed(position, weights) for position in positions]
         rows = []
         for number, windows in enumerate(self.train):
-            places = [place for source, place in chosen if source == number]
+            own = [place for source, place in chosen if source == number]
             if self.seed is None:
-                rows += windows.read([place % len(windows) for place in places])
+                rows += windows.read([place % len(windows) for place in own])
             else:
-                indices = [shuffled(place, len(windows), (self.seed, number)) for place in places]
-                rows += windows.read(indices, [place // len(windows) for place in places])
+                indices = [shuffled(place, len(windows), (self.seed, number)) for place in own]
+                rows += windows.read(indices, [place // len(windows) for place in own])
         return rows
 
     def batches(
         self, step: int, batch_size: int, micro_batch_size: int | None, world: World, cuts: int = 1
     ) -> list[Batch]:
         """This process's micro-batches for a step, which counts from 1. Each window is cut into `cuts` rows."""
-        positions = range((step - 1) * batch_size, step * batch_size)
-        shares = micro_batches(positions, world.rank, world.size, micro_batch_size)
+        shares = micro_batches(places(step, batch_size), world.rank, world.size, micro_batch_size)
         size = self.seq_len // cuts
         pieces = [slice(start, start + size + 1) for start in range(0, self.seq_len, size)]
         return [stack([row[piece] for row in self.read(share) for piece in pieces], world) for share in shares]

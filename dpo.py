@@ -64,19 +64,18 @@ def preference_loss(log_ratios: Tensor, lengths: Tensor, cfg: Settings) -> Tenso
     return -(1 - e) * F.logsigmoid(cfg.beta * h) - e * F.logsigmoid(-cfg.beta * h)
 
 
-def train(cfg: Settings, world: World, plan: Plan, model: Transformer, data: Conversations, samples: Samples) -> None:
+def train(cfg: Settings, world: World, plan: Plan, model: Transformer, data: Conversations) -> None:
     trained = parallel.wrap(model, cfg.compile, world)
     optimizer = make_optimizer(model, cfg, fine_tuning=True)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
+    samples = Samples(cfg.sample_prompts, data.tokenizer, data.examples.chat)
 
     with Run("dpo", plan, model, optimizer, scaler) as run:
         reference = {} if run.finished else reference_log_probs(cfg, run, data)
         for step in run.steps():
             optimizer.set_lr(lr_factor(step, run.total_steps, cfg))
             pairs = of_step(data.train, step, cfg.batch_size, cfg.seed)
-            batches = [
-                batch._replace(weight=len(batch.examples)) for batch in data.batches(step, cfg.batch_size, world)
-            ]
+            batches = [one._replace(weight=len(one.examples)) for one in data.batches(step, cfg.batch_size, world)]
             # The preference loss is a mean over the step's pairs; the other two are means over its tokens.
             chosen_tokens, all_tokens = world.sum([sum(sum(b.counts[::n]) for b in batches) for n in (2, 1)])
 
@@ -93,9 +92,8 @@ def train(cfg: Settings, world: World, plan: Plan, model: Transformer, data: Con
 
                 margins = cfg.beta * (log_ratios[:, 0] - log_ratios[:, 1])
                 run.count(batch.tokens)
-                run.add(
-                    loss=loss, aux_loss=aux_loss, margin=margins.sum() * scale, accuracy=wins(margins).sum() * scale
-                )
+                run.add(loss=loss, aux_loss=aux_loss)
+                run.add(margin=margins.sum() * scale, accuracy=wins(margins).sum() * scale)
             run.record(lr=optimizer.lr, grad_norm=clip_and_step(optimizer, scaler, cfg.grad_clip))
 
             if run.due(cfg.eval_every):
@@ -143,12 +141,8 @@ def validate(cfg: Settings, world: World, model: Transformer, data: Conversation
     log_ratios = summed_log_probs(cfg, world, model, data.val_examples, data.val) - reference[data.val]
     lengths = torch.tensor([[np.count_nonzero(weights) for _, weights in data.val_examples[i]] for i in data.val])
     margins = cfg.beta * (log_ratios[:, 0] - log_ratios[:, 1])
-    figures = {
-        "val_loss": preference_loss(log_ratios, lengths, cfg),
-        "val_margin": margins,
-        "val_accuracy": wins(margins),
-    }
-    return {name: values.mean().item() for name, values in figures.items()}
+    figures = {"loss": preference_loss(log_ratios, lengths, cfg), "margin": margins, "accuracy": wins(margins)}
+    return {f"val_{name}": values.mean().item() for name, values in figures.items()}
 
 
 def main(cfg: Settings) -> None:
@@ -160,12 +154,11 @@ def main(cfg: Settings) -> None:
         if cfg.preview:
             say(data.examples.preview(cfg.preview))
             return
-        samples = Samples(cfg.sample_prompts, base.tokenizer, data.examples.chat)
         blueprint = Blueprint.of(base, int(data.examples.lengths.max()))
         plan = Plan(blueprint, cfg, world, data)
         plan.settle()
         if not cfg.dry_run:
-            train(cfg, world, plan, build_model(blueprint, cfg, world), data, samples)
+            train(cfg, world, plan, build_model(blueprint, cfg, world), data)
 
 
 if __name__ == "__main__":

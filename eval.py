@@ -50,9 +50,7 @@ class Settings(parallel.DeviceSettings, translation.BleuSettings, VisionSettings
     text_field: str = "text"  # the field or column that holds the text in JSON, CSV and Parquet
     seq_len: int | None = None  # tokens in a window or conversation; None: the model's context, up to 2,048
     micro_batch_size: int | None = None  # windows scored, or answers written, at once; None: 2,048 tokens, or 16
-    skip_bad_rows: bool = False  # count malformed conversations and go on
     max_new_tokens: int = 256
-    cache_dir: str | None = None  # where raw text is prepared; None: $FLATLM_CACHE, else ~/.cache/flatlm
     out: str | None = None  # bleu: write each source, output and references to this JSONL file
     check_hf: bool = False  # check that transformers computes the same ids and logits from the folder
 
@@ -94,7 +92,7 @@ class Evaluation:
         if talk.tokenizer.size > self.model.config.vocab_size:
             raise UserError(f"{self.cfg.init_from} has no chat tokens. Run sft.py on it first")
         fields = {name: getattr(self.cfg, name) for name in FieldSettings().values()}
-        settings = ExampleSettings(**fields, seq_len=self.seq_len, skip_bad_rows=self.cfg.skip_bad_rows)
+        settings = ExampleSettings(**fields, seq_len=self.seq_len)
         examples = Examples(self._rows(), name_of(self.cfg.data), talk, settings)
         notice(examples.report())
         self._look(talk)
@@ -144,7 +142,7 @@ class Evaluation:
     def bleu(self) -> dict[str, Any]:
         """Rows with the same source are its references."""
         cfg, tally, references = self.cfg, Tally(), dict[str, list[str]]()
-        for where, source, target in itertools.islice(read_pairs(cfg.data, cfg, cfg.skip_bad_rows, tally), cfg.limit):
+        for where, source, target in itertools.islice(read_pairs(cfg.data, cfg, tally), cfg.limit):
             with records.Row(where, [source, target]).named_in_errors():
                 self.tokenizer.encode(source + target)  # an alphabet may lack a character
             references.setdefault(source, []).append(target)
@@ -156,7 +154,7 @@ class Evaluation:
         if cfg.out and self.world.is_main:
             written = zip(references.items(), outputs, strict=True)
             lines = ({"source": source, "output": text, "references": targets} for (source, targets), text in written)
-            files.write_text(Path(cfg.out), "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
+            files.write_rows(Path(cfg.out), lines)
         return scores
 
     def _with_gallery(self, talk: Any) -> Any:

@@ -17,9 +17,9 @@ import torch
 
 from common import chat, hf, parallel
 from common.console import UserError, notice
-from common.conversations import Conversation, user_turn
+from common.conversations import Conversation, opening, user_turn
 from common.images import Gallery, VisionSettings, with_vision
-from common.records import Row
+from common.records import valid_text
 from common.sampling import complete, encode_prompt, generate, stream_text
 from common.settings import launch
 from common.tokenizer import Tokenizer
@@ -97,8 +97,7 @@ class Writer:
         return [("" if self.talk else text) + one.text for text, one in zip(texts, completions, strict=True)]
 
     def converse(self, talk: chat.Chat) -> None:
-        opening = [{"role": "system", "content": self.cfg.system}] if self.cfg.system else []
-        context = self.model.config.seq_len
+        system, context = opening(self.cfg.system), self.model.config.seq_len
         room = context - min(self.cfg.max_new_tokens, context // 2)
         turns: list[dict] = []
         cache = KVCache(min(context, 1024))
@@ -109,11 +108,8 @@ class Writer:
                 turns = []
             elif line:
                 try:
-                    asked = [
-                        *turns,
-                        user_turn(Row("your turn", None).valid_text(line), () if turns else self.cfg.image),
-                    ]
-                    while len(prompt := talk.prompt(Conversation(opening + asked))) > room and len(asked) > 1:
+                    asked = [*turns, user_turn(valid_text(line, "your turn"), () if turns else self.cfg.image)]
+                    while len(prompt := talk.prompt(Conversation(system + asked))) > room and len(asked) > 1:
                         notice("(the context is full: forgetting the oldest exchange)")
                         asked = asked[2:]
                     turns = [*asked, {"role": "assistant", "content": self.stream(prompt, cache)}]
@@ -150,7 +146,7 @@ def main(cfg: Settings) -> None:
         if talk and cfg.image and (gallery := Gallery.of(with_vision(model.config, cfg))):
             talk.gallery = gallery
             encode_prompt(tokenizer, cfg.prompt, talk, images=cfg.image)  # this puts the pictures in the gallery
-            model.features = gallery.features(world.device)
+            model.features = gallery.features(world.device, cfg.cache_dir)
         generator = torch.Generator(world.device)
         generator.manual_seed(generator.seed() if cfg.seed is None else cfg.seed)
         writer = Writer(cfg, model, tokenizer, talk, generator)

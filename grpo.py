@@ -15,7 +15,7 @@ from torch import Tensor
 
 from common import hf, lora, parallel
 from common.batching import Batch
-from common.build import Blueprint, build_model, frozen_model
+from common.build import Blueprint, build_model, reference_model
 from common.console import say
 from common.optim import clip_and_step, make_optimizer
 from common.parallel import World
@@ -68,9 +68,8 @@ def grpo_loss(
     return losses + cfg.kl_coef * kl if cfg.kl_coef else losses, kl, clipped
 
 
-def train(
-    cfg: Settings, world: World, plan: Plan, model: Transformer, reference: Transformer, prompts: Prompts
-) -> None:
+def train(cfg: Settings, world: World, plan: Plan, model: Transformer, base: hf.Stored, prompts: Prompts) -> None:
+    reference = reference_model(model, base, world) if cfg.kl_coef else None
     trained = parallel.wrap(model, cfg.compile, world)
     optimizer = make_optimizer(model, cfg, fine_tuning=True)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
@@ -83,16 +82,14 @@ def train(
             rollout = prompts.of_step(model, step, copies=cfg.group_size)
             advantages, weights = group_advantages(rollout.rewards, cfg), token_weights(rollout.lengths, cfg)  # (S)
             with lora.switched_off(model):
-                reference_log_probs = rollout.measure(reference) if cfg.kl_coef else None
+                reference_log_probs = rollout.measure(reference) if reference else None
             batches = rollout.batches(range(len(advantages)))
             old_log_probs: dict[int, Tensor] = {}
 
             for _ in range(cfg.updates_per_rollout):
                 for number, (batch, scale) in enumerate(parallel.accumulate(trained, batches, world)):
                     with world.autocast():
-                        out, balance = trained(
-                            batch.inputs, batch.targets, batch.packing, measure=cfg.log_prob_and_entropy
-                        )
+                        out, balance = trained(batch.inputs, batch.targets, batch.packing, measure=cfg.policy)
                     log_probs, entropy = batch.scored(out).unbind(dim=1)  # (N)
                     old = old_log_probs.setdefault(number, log_probs.detach())  # the first update's policy sampled
                     anchor = batch.select(reference_log_probs) if reference_log_probs else old
@@ -120,13 +117,11 @@ def main(cfg: Settings) -> None:
         say(prompts.report())
         blueprint = Blueprint.of(base, prompts.longest)
         plan = Plan(blueprint, cfg, world, prompts)
-        needs_copy = cfg.kl_coef and not cfg.lora_rank  # under LoRA the reference is the model with its adapter off
-        if needs_copy:
+        if cfg.kl_coef and not cfg.lora_rank:
             plan.add_frozen_model(base.config)
         plan.settle(copies=cfg.group_size)
         if not cfg.dry_run:
-            model = build_model(blueprint, cfg, world)
-            train(cfg, world, plan, model, frozen_model(base, world) if needs_copy else model, prompts)
+            train(cfg, world, plan, build_model(blueprint, cfg, world), base, prompts)
 
 
 if __name__ == "__main__":

@@ -138,7 +138,13 @@ def rope_frequencies(config: ModelConfig, device: torch.device) -> Tensor:
 
 def rotate(x: Tensor, layout: Layout) -> Tensor:
     swapped = x.roll(x.size(-1) // 2, dims=-1)  # channel i pairs with channel i + head_dim / 2
-    return torch.addcmul(x * layout.cos, swapped, layout.sin).type_as(x)
+    return torch.addcmul(x * layout.cos, swapped, layout.sin)
+
+
+def cast_once(x: Tensor) -> Tensor:
+    """Under autocast, each layer that reads `x` would make and keep its own copy in half precision."""
+    kind = x.device.type
+    return x.to(torch.get_autocast_dtype(kind)) if kind != "meta" and torch.is_autocast_enabled(kind) else x
 
 
 class Linear(nn.Linear):
@@ -160,9 +166,8 @@ class Linear(nn.Linear):
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         if x.is_cpu and x.requires_grad and not torch.compiler.is_compiling():
-            return FastRMSNorm.apply(x.float(), self.weight.float(), self.eps).type_as(x)
-        # The fused kernel needs one dtype, and under autocast queries and keys come in half precision.
-        return F.rms_norm(x, self.normalized_shape, self.weight.type_as(x), self.eps)
+            return FastRMSNorm.apply(x, self.weight.float(), self.eps)
+        return F.rms_norm(x, self.normalized_shape, self.weight.float(), self.eps)  # the fused kernel needs one dtype
 
 
 class FastRMSNorm(torch.autograd.Function):
@@ -196,10 +201,10 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, layout: Layout) -> Tensor:
         B, T, _ = x.shape
-        heads = (B, T, -1, self.head_dim)
-        q = rotate(self.q_norm(self.q_proj(x).view(heads)), layout).transpose(1, 2)  # (B, H, T, head_dim)
-        k = rotate(self.k_norm(self.k_proj(x).view(heads)), layout).transpose(1, 2)
-        v = self.v_proj(x).view(heads).transpose(1, 2)
+        x, heads = cast_once(x), (B, T, -1, self.head_dim)
+        v = self.v_proj(x).view(heads).transpose(1, 2)  # (B, H, T, head_dim)
+        q = rotate(self.q_norm(self.q_proj(x).view(heads).float()), layout).type_as(v).transpose(1, 2)
+        k = rotate(self.k_norm(self.k_proj(x).view(heads).float()), layout).type_as(v).transpose(1, 2)
         if layout.cache is not None:
             k, v = layout.cache.extend(self, k, v)
         y = attend_apart(q, k, v, layout.spans) if layout.spans else attend(q, k, v, layout.mask)
@@ -254,6 +259,7 @@ class MLP(nn.Module):
         self.down_proj = Linear(hidden_dim, dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        x = cast_once(x)
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
@@ -279,7 +285,7 @@ class MoE(nn.Module):
         chosen = torch.zeros_like(probabilities).scatter(-1, choices, 1 / self.top_k)
         order = choices.flatten().argsort(stable=True)  # (B * T * K)
         visitors, counts = order // self.top_k, chosen.count_nonzero(dim=(0, 1)).tolist()
-        inputs = x.flatten(0, 1).index_select(0, visitors).split(counts)
+        inputs = cast_once(x).flatten(0, 1).index_select(0, visitors).split(counts)
         outputs = torch.cat([expert(tokens) for expert, tokens in zip(self.experts, inputs, strict=True)])
         y = (self.shared_expert(x).type_as(x) if self.shared_expert else torch.zeros_like(x)).flatten(0, 1)
         y = y.index_add(0, visitors, outputs * weights.flatten()[order, None])

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from common import hf, lora, parallel
 from common.batching import shuffled
-from common.build import Blueprint, build_model, frozen_model
+from common.build import Blueprint, build_model, reference_model
 from common.checkpoint import Learner
 from common.console import UserError, say
 from common.critic import Critic
@@ -94,15 +94,8 @@ def minibatches(step: int, cfg: Settings) -> Iterator[list[int]]:
         yield from (order[first :: cfg.minibatches] for first in range(cfg.minibatches))
 
 
-def train(
-    cfg: Settings,
-    world: World,
-    plan: Plan,
-    model: Transformer,
-    reference: Transformer,
-    critic: Critic,
-    prompts: Prompts,
-) -> None:
+def train(cfg: Settings, world: World, plan: Plan, model: Transformer, base: hf.Stored, prompts: Prompts) -> None:
+    reference, critic = reference_model(model, base, world), Critic(base, cfg, world)
     trained, trained_critic = (parallel.wrap(one, cfg.compile, world) for one in (model, critic))
     optimizer, critic_optimizer = (make_optimizer(one, cfg, fine_tuning=True) for one in (model, critic))
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
@@ -131,13 +124,10 @@ def train(
 
                 for batch, scale in parallel.accumulate(trained, batches, world):
                     with world.autocast():
-                        out, balance = trained(
-                            batch.inputs, batch.targets, batch.packing, measure=cfg.log_prob_and_entropy
-                        )
+                        out, balance = trained(batch.inputs, batch.targets, batch.packing, measure=cfg.policy)
                     log_probs, entropy = batch.scored(out).unbind(dim=1)  # (N)
-                    losses, clipped = clipped_loss(
-                        log_probs - batch.select(old_log_probs), batch.select(advantages), cfg
-                    )
+                    log_ratio = log_probs - batch.select(old_log_probs)
+                    losses, clipped = clipped_loss(log_ratio, batch.select(advantages), cfg)
                     scaler.scale((losses.sum() + cfg.aux_loss_coef * balance) * scale).backward()
                     figures = {"loss": losses, "aux_loss": balance, "entropy": entropy, "clipped": clipped}
                     run.add(**{name: value.sum() * scale / updates for name, value in figures.items()})
@@ -159,13 +149,11 @@ def main(cfg: Settings) -> None:
         blueprint = Blueprint.of(base, prompts.longest)
         plan = Plan(blueprint, cfg, world, prompts)
         plan.add_critic()
-        if not cfg.lora_rank:  # under LoRA the reference is the model with its adapter off
+        if not cfg.lora_rank:
             plan.add_frozen_model(base.config)
         plan.settle()
         if not cfg.dry_run:
-            model = build_model(blueprint, cfg, world)
-            reference = model if cfg.lora_rank else frozen_model(base, world)
-            train(cfg, world, plan, model, reference, Critic(base, cfg, world), prompts)
+            train(cfg, world, plan, build_model(blueprint, cfg, world), base, prompts)
 
 
 if __name__ == "__main__":

@@ -46,11 +46,7 @@ def main(cfg: Settings) -> None:
     check_out_dir(folder, cfg.overwrite, data + val_data)
     text = RawText(data, val_data, cfg.val_fraction, cfg.text_field)
     notice(f"read {text.survey.characters:,} characters")  # this finds bad input before out_dir is made
-    kind = cfg.tokenizer or "bpe"
-    if kind in vocabulary.TRAINED:
-        tokenizer = vocabulary.train(kind, [text], cfg.vocab_size, cfg.tokenizer_chars)
-    else:
-        tokenizer = vocabulary.existing(kind)
+    tokenizer = vocabulary.make(cfg, vocabulary.sample([text], cfg))
 
     with files.new_files(folder, marker="meta.json") as draft:
         prepare.write_tokens(text, tokenizer, draft)

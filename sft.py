@@ -36,7 +36,6 @@ class Settings(TuneSettings, ObjectiveSettings, VisionSettings, ConversationSett
     dropout: float = 0.0  # on the embedding and on what each layer adds
     preview: int = 0  # print this many examples, with the trained tokens in [[ ]], and exit
     projector_only: bool = False  # with a vision_tower: freeze the language model
-    cache_dir: str | None = None  # where the pictures' features are kept; None: $FLATLM_CACHE, else ~/.cache/flatlm
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,17 +44,12 @@ class Settings(TuneSettings, ObjectiveSettings, VisionSettings, ConversationSett
 
 
 def train(
-    cfg: Settings,
-    world: World,
-    plan: Plan,
-    model: Transformer,
-    data: Conversations,
-    objective: Objective,
-    samples: Samples,
+    cfg: Settings, world: World, plan: Plan, model: Transformer, data: Conversations, objective: Objective
 ) -> None:
     trained = parallel.wrap(model, cfg.compile, world)
     optimizer = make_optimizer(model, cfg, fine_tuning=True)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
+    samples = Samples(cfg.sample_prompts, data.tokenizer, data.examples.chat)
 
     with Run("sft", plan, model, optimizer, scaler) as run:
         run.baseline(lambda: validate(world, model, data))
@@ -121,7 +115,7 @@ def main(cfg: Settings) -> None:
         if talk.end_id not in base.tokenizer.stop_ids:
             # A base model has learnt never to write the end of a turn, but it knows how a text ends.
             copy_token(model, base.tokenizer.eos_id, talk.end_id)
-        train(cfg, world, plan, model, data, objective, Samples(cfg.sample_prompts, talk.tokenizer, talk))
+        train(cfg, world, plan, model, data, objective)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@ import itertools
 import random
 from collections.abc import Iterator
 
-from common import files, prepare
+from common import files
+from common.cache import cached
 
 HELD_OUT = 1000
 
@@ -27,7 +28,5 @@ def held_out_problems() -> Iterator[dict[str, str]]:
 def worked_examples() -> str:
     """A file of the training problems with their answers, for pretraining."""
     text = "text\n" + "".join(f"{row['prompt']}{row['answer']}\n" for row in training_problems())
-    return str(
-        prepare.cached(None, f"sums-{files.digest(text)}", lambda draft: (draft / "sums.csv").write_text(text))
-        / "sums.csv"
-    )
+    folder = cached(None, f"sums-{files.digest(text)}", lambda draft: (draft / "sums.csv").write_text(text))
+    return str(folder / "sums.csv")

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from common import devices, files
+from common import devices
 from common.console import UserError, say
 from common.corpus import RawText
 from common.parallel import World
@@ -46,9 +46,7 @@ def _chosen(cfg: Any, world: World) -> dict[str, Any]:
     rule = cfg.choose(speed * 60 * cfg.max_minutes, size, bytes_per_character, given)
     if unknown := rule.keys() - cfg.values().keys():
         raise UserError(f"choose returned {', '.join(unknown)}, which is no setting")
-    folder = RunFolder(cfg.out_dir, cfg.final_folder)
-    resumes = folder.meta.exists() and folder.has_results() and not cfg.overwrite
-    stored = files.read_versioned(folder.meta).get("settings", {}) if resumes else {}
+    stored = RunFolder(cfg.out_dir, cfg.final_folder).earlier(cfg.overwrite).get("settings", {})
     chosen = {name: stored.get(name, value) for name, value in rule.items() if name not in given}
     chosen["max_minutes"] = None if chosen.get("max_steps") else cfg.max_minutes  # the text may run out first
     say(f"# chosen for max_minutes={cfg.max_minutes:g} at {speed / 1e9:,.0f} GFLOP/s, on {size / 1e6:,.1f} MB of text")

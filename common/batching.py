@@ -69,11 +69,14 @@ def shuffled(position: int, count: int, seed: object) -> int:
             return index
 
 
+def places(step: int, batch_size: int) -> range:
+    """Where a step's examples stand in the endless row of epochs. Steps count from 1."""
+    return range((step - 1) * batch_size, step * batch_size)
+
+
 def of_step(examples: np.ndarray, step: int, batch_size: int, seed: int) -> np.ndarray:
-    """The examples that a step takes. Steps count from 1."""
-    return examples[
-        [shuffled(place, len(examples), seed) for place in range((step - 1) * batch_size, step * batch_size)]
-    ]
+    """The examples that a step takes."""
+    return examples[[shuffled(place, len(examples), seed) for place in places(step, batch_size)]]
 
 
 class ByLength:
@@ -86,10 +89,8 @@ class ByLength:
         self.epoch = functools.lru_cache(maxsize=1)(self._epoch)
 
     def of_step(self, step: int) -> list[int]:
-        places = (
-            divmod(place, len(self.lengths)) for place in range((step - 1) * self.batch_size, step * self.batch_size)
-        )
-        return [self.epoch(epoch)[index] for epoch, index in places]
+        count = len(self.lengths)
+        return [self.epoch(place // count)[place % count] for place in places(step, self.batch_size)]
 
     def _epoch(self, epoch: int) -> np.ndarray:
         random = np.random.RandomState(stable_hash(self.seed, epoch) % 2**32)  # NumPy never changes this stream

@@ -77,6 +77,11 @@ def frozen_model(stored: hf.Stored, world: World) -> Transformer:
     return model
 
 
+def reference_model(model: Transformer, base: hf.Stored, world: World) -> Transformer:
+    """The model that a run started from. Under LoRA that is the model itself, within `lora.switched_off`."""
+    return model if lora.attached(model) else frozen_model(base, world)
+
+
 @torch.no_grad()
 def copy_token(model: Transformer, source: int, target: int) -> None:
     """Start one token's rows from another's. What the user froze stays as it is."""

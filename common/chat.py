@@ -84,9 +84,8 @@ class Chat:
     def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
         self.tokenizer = tokenizer
         self.gallery: Gallery | None = None  # of a model that reads pictures
-        self._variables = {
-            f"{role}_token": tokenizer.named_token(f"{role}_token") or "" for role in ("bos", "eos", "pad", "unk")
-        }
+        roles = ("bos_token", "eos_token", "pad_token", "unk_token")
+        self._variables = {role: tokenizer.named_token(role) or "" for role in roles}
         self.template = Template(source or template_of(tokenizer) or CHATML, self._variables)
 
         # The tokenizer reads a control token's name as plain text. This copy knows each under a secret alias too.
@@ -94,17 +93,14 @@ class Chat:
         self._backend.encode_special_tokens = True
         self._backend.post_processor = None
         added = tokenizer.backend.get_added_tokens_decoder()
-        self._backend.add_tokens(
-            [
-                AddedToken(_NONCE + name, lstrip=added[id].lstrip, rstrip=added[id].rstrip, normalized=False)
-                for name, id in tokenizer.special.items()
-            ]
-        )
-        self._backend.add_tokens([AddedToken(_PICTURE, normalized=False)])
+        secret = [
+            AddedToken(_NONCE + name, lstrip=added[id].lstrip, rstrip=added[id].rstrip, normalized=False)
+            for name, id in tokenizer.special.items()
+        ]
+        self._backend.add_tokens([*secret, AddedToken(_PICTURE, normalized=False)])
         known = self._backend.get_vocab()
-        aliases = {known[_NONCE + name]: id for name, id in tokenizer.special.items()} | {
-            known[_PICTURE]: FIRST_IMAGE_ID
-        }
+        aliases = {known[_NONCE + name]: id for name, id in tokenizer.special.items()}
+        aliases[known[_PICTURE]] = FIRST_IMAGE_ID
         self._real_ids = np.arange(max(tokenizer.size, max(aliases) + 1), dtype=np.uint32)
         self._real_ids[list(aliases)] = list(aliases.values())
         names = "|".join(map(re.escape, sorted(tokenizer.special, key=len, reverse=True))) or "(?!)"

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.console import UserError, excerpt
-from common.records import Row
+from common.console import excerpt
+from common.records import Row, valid_text
 from common.settings import BaseSettings
 
 Message = dict[str, Any]  # role and content; perhaps tool_calls, images, weight, name, reasoning_content...
@@ -28,6 +28,7 @@ TURNS = ("messages", "conversations", "conversation")
 PROMPTS = ("instruction", "prompt", "question", "query", "input")
 RESPONSES = ("output", "response", "answer", "completion")
 _JSON_TURNS = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"', re.IGNORECASE)  # as a CSV cell holds them
+_NO_PROMPT = "no prompt (--prompt_field names its field)"
 
 
 @dataclass(kw_only=True)
@@ -38,6 +39,7 @@ class FieldSettings(BaseSettings):
     system_field: str | None = None  # the system prompt; None: system or system_prompt, where a row has one
     image_field: str | None = None  # the path of a row's picture, or a list; None: image or images; "": none
     image_dir: str | None = None  # where the paths of pictures start; None: at the data file's folder
+    skip_bad_rows: bool = False  # count malformed rows and go on, instead of stopping at the first
 
 
 class Conversation(NamedTuple):
@@ -56,17 +58,21 @@ def parse(row: Row, cfg: FieldSettings, note: Callable[[str], None] = lambda wha
         messages = _turns(fields, cfg)
         system = _choose(fields, cfg.system_field, ("system", "system_prompt"))
         if system and fields[system] and [message["role"] for message in messages[:1]] != ["system"]:
-            messages.insert(0, {"role": "system", "content": _text(fields.pop(system), "system prompt")})
+            messages = opening(_text(fields.pop(system), "system prompt")) + messages
         tools = [_tool(tool) for tool in _list(fields.pop("tools", None) or fields.pop("functions", None), "tools")]
         _place_images(messages, fields, cfg, Path(cfg.image_dir or row.folder).expanduser())
     except _Malformed as problem:
-        raise UserError(f"{row.where}: {problem}: {excerpt(row.value, 160)}") from None
-    row.valid_text(json.dumps([messages, tools], ensure_ascii=False, default=str))
+        raise row.error(problem) from None
+    valid_text(json.dumps([messages, tools], ensure_ascii=False, default=str), row.where)
     for name in (name for name, value in fields.items() if value):  # what was used has been taken out
         note(f"the field '{name}' is not used")
     if any(message["role"] == "user" and not message["content"].strip() for message in messages):
         note("a user's turn is empty")
     return Conversation(messages, tools or None)
+
+
+def opening(system: str | None) -> list[Message]:
+    return [{"role": "system", "content": system}] if system else []
 
 
 def user_turn(text: str, images: Sequence[str] = ()) -> Message:
@@ -108,13 +114,13 @@ def parse_prompt(row: Row, cfg: FieldSettings, note: Callable[[str], None] = lam
     if prompt and not cfg.messages_field:
         cfg, fields = replace(cfg, response_field="no reply"), fields | {"no reply": []}
     elif not any(fields.get(name) for name in ((cfg.messages_field or "").lower(), *TURNS)):
-        raise UserError(f"{row.where}: no prompt (--prompt_field names its field): {excerpt(row.value, 160)}")
+        raise row.error(_NO_PROMPT)
     conversation = parse(row._replace(value=fields), cfg, note)
     while conversation.messages and conversation.messages[-1]["role"] == "assistant":
         note("the reply at the end of a prompt is left out")
         conversation.messages.pop()
     if not any(message["content"].strip() for message in conversation.messages):
-        raise UserError(f"{row.where}: the prompt is empty: {excerpt(row.value, 160)}")
+        raise row.error("the prompt is empty")
     return conversation
 
 
@@ -134,10 +140,10 @@ def parse_pair(row: Row, cfg: FieldSettings, note: Callable[[str], None]) -> lis
         rest = {} if has_prompt else fields  # its system prompt and tools
         turns, own_tools = parse(row._replace(value=rest | {"prompt": [], "response": side}), FieldSettings(), note)
         repeats_prompt = any(turn["role"] != "assistant" and turn in context[-1:] for turn in turns)
-        opening = [turn for turn in context if turn["role"] == "system" and turn not in turns]
-        pair.append(Conversation(copy.deepcopy(opening if repeats_prompt else context) + turns, tools or own_tools))
+        system = [turn for turn in context if turn["role"] == "system" and turn not in turns]
+        pair.append(Conversation(copy.deepcopy(system if repeats_prompt else context) + turns, tools or own_tools))
     if all(turn["role"] == "assistant" for turn in pair[0].messages):
-        raise UserError(f"{row.where}: no prompt (--prompt_field names its field): {excerpt(row.value, 160)}")
+        raise row.error(_NO_PROMPT)
     for first, second in zip(pair[0].messages, pair[1].messages, strict=False):
         if first != second:
             break

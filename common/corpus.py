@@ -120,7 +120,7 @@ class RawText:
             raise
         if not isinstance(text, str | None):
             raise UserError(f"{row.where}: the field '{self.text_field}' must be text, not {excerpt(text)}")
-        return row.valid_text(text) if text and not text.isspace() else ""
+        return records.valid_text(text, row.where) if text and not text.isspace() else ""
 
     def _stretches(self) -> list[tuple[int, int]]:
         """Where the validation text lies: the last `val_fraction` of each of a few equal parts."""

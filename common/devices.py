@@ -11,6 +11,7 @@ import time
 import torch
 
 from common.console import UserError, notice
+from common.prepare import cores
 
 # Dense half-precision TFLOP/s from NVIDIA's data sheets, by a part of the GPU's name. The first match counts.
 PEAKS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
@@ -80,8 +81,7 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 def tune_cpu(threads: int | None, local_size: int, frugal: bool) -> None:
     if threads is None and "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1":
         # That 1 is torchrun's default, which would leave most cores of a laptop idle.
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        threads = max(1, min(allowed, torch.cpu.get_capabilities().get("num_physical_cores") or allowed) // local_size)
+        threads = max(1, min(cores(), torch.cpu.get_capabilities().get("num_physical_cores") or cores()) // local_size)
     if threads:
         torch.set_num_threads(threads)
     if platform.libc_ver()[0] == "glibc":

@@ -41,7 +41,6 @@ class RowSettings(BaseSettings):
 class ExampleSettings(conversations.FieldSettings):
     seq_len: int = 2048  # longest conversation, in tokens; longer ones are cut, at the end of a reply if possible
     mask_prompt: bool = True  # train on replies only; False: on every token
-    skip_bad_rows: bool = False  # count malformed rows and go on, instead of stopping at the first
 
     LIMITS: ClassVar[dict] = {"seq_len": (2, math.inf)}
 

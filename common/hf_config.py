@@ -91,58 +91,55 @@ def to_hf(config: ModelConfig) -> dict[str, Any]:
 
 
 def from_hf(spec: dict[str, Any], origin: Path) -> ModelConfig:
-    def refuse(name: str, value: object) -> UserError:
-        return UserError(f"{origin}: {name}={value!r} is not supported")
-
     kind = spec.get("model_type")
     if kind not in (*CLASSES, "t5"):
-        raise UserError(f"{refuse('model_type', kind)}; it must be one of {', '.join(CLASSES)}, t5")
-    if kind == "t5":
-        if (feed_forward := spec.get("feed_forward_proj", "relu")) not in ("relu", "gated-gelu"):
-            raise refuse("feed_forward_proj", feed_forward)
-        return _t5_from_hf(spec, origin)
+        raise UserError(f"{_unsupported(origin, 'model_type', kind)}; it must be one of {', '.join(CLASSES)}, t5")
+    try:
+        return (_t5_from_hf if kind == "t5" else _decoder_from_hf)(spec, origin)
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{origin} is incomplete or inconsistent: {error}") from error
+
+
+def _unsupported(origin: Path, name: str, value: object) -> UserError:
+    return UserError(f"{origin}: {name}={value!r} is not supported")
+
+
+def _decoder_from_hf(spec: dict[str, Any], origin: Path) -> ModelConfig:
+    kind = spec["model_type"]
     # transformers 4 has rope_theta and rope_scaling; transformers 5 has both in rope_parameters.
     rope = (spec.get("rope_parameters") or {}) | (spec.get("rope_scaling") or {})
     spec = spec | {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
     for name, value in FIXED.items():
         if spec.get(name) not in (value, None):
-            raise refuse(name, spec[name])
+            raise _unsupported(origin, name, spec[name])
     if set(spec.get("layer_types") or []) - {"full_attention"}:
-        raise refuse("layer_types", spec["layer_types"])
+        raise _unsupported(origin, "layer_types", spec["layer_types"])
 
     values = {"qk_norm": kind.startswith("qwen3"), "qkv_bias": kind == "qwen2", "head_dim": 128 * (kind == "qwen3")}
     values |= {ours: spec[theirs] for ours, theirs in NAMES.items() if spec.get(theirs) is not None}
     if kind == "flatlm":
         values |= {field.name: spec[field.name] for field in _own_fields() if field.name in spec}
-    try:
-        if (rope_type := rope.get("rope_type", rope.get("type", "default"))) == "llama3":
-            values["rope_scaling"] = {name: rope[name] for name in LLAMA3_ROPE}
-        elif rope_type != "default":
-            raise refuse("rope_type", rope_type)
-        if experts := spec.get("num_experts", spec.get("num_local_experts")):
-            top_k = spec["num_experts_per_tok"]
-            values |= {"n_experts": experts, "experts_per_token": top_k, "hidden_dim": spec["moe_intermediate_size"]}
-            if spec.get("norm_topk_prob", False) != (top_k > 1):
-                raise refuse(f"num_experts_per_tok={top_k} with norm_topk_prob", top_k == 1)
-        return ModelConfig(**values)
-    except (KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{origin} is incomplete or inconsistent: {error}") from error
+    if (rope_type := rope.get("rope_type", rope.get("type", "default"))) == "llama3":
+        values["rope_scaling"] = {name: rope[name] for name in LLAMA3_ROPE}
+    elif rope_type != "default":
+        raise _unsupported(origin, "rope_type", rope_type)
+    if experts := spec.get("num_experts", spec.get("num_local_experts")):
+        top_k = spec["num_experts_per_tok"]
+        values |= {"n_experts": experts, "experts_per_token": top_k, "hidden_dim": spec["moe_intermediate_size"]}
+        if spec.get("norm_topk_prob", False) != (top_k > 1):
+            raise _unsupported(origin, f"num_experts_per_tok={top_k} with norm_topk_prob", top_k == 1)
+    return ModelConfig(**values)
 
 
 def _t5_from_hf(spec: dict[str, Any], origin: Path) -> T5Config:
-    values: dict[str, Any] = {
-        "seq_len": 512,
-        "n_decoder_layer": spec.get("num_layers"),
-        "gated": "gated" in spec.get("feed_forward_proj", ""),
-    }
-    values |= {"scale_output": spec.get("tie_word_embeddings", True)}
+    if (feed_forward := spec.get("feed_forward_proj", "relu")) not in ("relu", "gated-gelu"):
+        raise _unsupported(origin, "feed_forward_proj", feed_forward)
+    values: dict[str, Any] = {"seq_len": 512, "n_decoder_layer": spec.get("num_layers")}
+    values |= {"gated": feed_forward != "relu", "scale_output": spec.get("tie_word_embeddings", True)}
     values |= {ours: spec[theirs] for ours, theirs in T5_NAMES.items() if spec.get(theirs) is not None}
     # transformers 5 calls every T5 tied, so only the weights tell.
     values["tie_embeddings"] = values["scale_output"] or "lm_head.weight" not in tensors.index(origin.parent, "model")
-    try:
-        return T5Config(**values)
-    except (TypeError, ValueError) as error:
-        raise UserError(f"{origin} is incomplete or inconsistent: {error}") from error
+    return T5Config(**values)
 
 
 def new_config(cfg: Architecture, vocab_size: int, **more: Any) -> ModelConfig:

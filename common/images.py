@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from common import files, hub, prepare
+from common import files, hub
+from common.cache import CacheSettings, cached
 from common.console import UserError, progress
-from common.settings import BaseSettings
 from model import ModelConfig
 from model_vision import FIRST_IMAGE_ID, Tower, VisionConfig
 
@@ -20,7 +20,7 @@ TOWERS = ("dinov2", "dinov2_with_registers", "vit", "clip", "clip_vision_model",
 
 
 @dataclass(kw_only=True)
-class VisionSettings(BaseSettings):
+class VisionSettings(CacheSettings):
     vision_tower: str | None = None  # a DINOv2, ViT, CLIP or SigLIP folder or hub id; None: the model's own, if any
     image_tokens: int | None = None  # tokens that stand for one picture; None: the model's own, or 16
 
@@ -104,7 +104,7 @@ class Gallery:
                 file.writelines(part.half().numpy().tobytes() for part in self._compute(folder, device))
 
         key = files.digest([files.FORMAT, tower, self.config.image_tokens, self.digests])
-        path = prepare.cached(cache_dir, f"features-{key}", fill) / "features.bin"
+        path = cached(cache_dir, f"features-{key}", fill) / "features.bin"
         return np.memmap(path, dtype=np.float16, mode="r").reshape(-1, self.config.feature_dim)
 
     def _compute(self, folder: Path, device: torch.device) -> Iterator[torch.Tensor]:

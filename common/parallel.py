@@ -73,6 +73,10 @@ class World:
     def autocast(self) -> Any:
         return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
 
+    def compiles(self, setting: bool | str) -> bool:
+        """On a CPU, compiling costs up to a minute and gains 10 to 20%, so it is left to those who ask."""
+        return setting is True or (setting == "auto" and self.device.type == "cuda")
+
     def to_device(self, tensor: Tensor) -> Tensor:
         if self.device.type == "cuda":
             return tensor.pin_memory().to(self.device, non_blocking=True)
@@ -208,8 +212,7 @@ def place(rank: int, size: int, local_size: int, gpus: int) -> tuple[int, int] |
 
 def wrap(model: nn.Module, compile: bool | str, world: World) -> nn.Module:
     """The model to train through. The plain one keeps its parameter names, and saves, scores and samples."""
-    # On a CPU, compiling costs up to a minute and gains 10 to 20%, so it is left to those who ask.
-    if compile is True or (compile == "auto" and world.device.type == "cuda"):
+    if world.compiles(compile):
         problem = devices.compiler_problem(world.device)
         if problem and compile is True:
             raise UserError(f"compile=True, but torch.compile fails here: {problem}. Use --compile=False")

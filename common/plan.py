@@ -1,6 +1,5 @@
 """What a run will take, from shapes alone: the start-up summary, --dry_run, and the micro-batch that fits."""
 
-import json
 import math
 import os
 from pathlib import Path
@@ -38,6 +37,7 @@ class Plan:
         self.optimizer = make_optimizer(self.model, cfg, fine_tuning=bool(blueprint.base))
         self.total_steps = cfg.total_steps(len(data))
         self.parameters = sum(parameter.numel() for parameter in self.model.parameters())
+        self.weight_bytes = sum(parameter.nbytes for parameter in self.model.parameters())
         self.trained = self.state_bytes = 0
         for group in self.optimizer.param_groups:
             count = sum(parameter.numel() for parameter in group["params"])
@@ -51,9 +51,7 @@ class Plan:
     def memory(self, tokens: int) -> Memory:
         """Peak bytes of each process, for a micro-batch of this many tokens."""
         cfg, config, size, width = self.cfg, self.config, self.world.size, self.world.dtype.itemsize
-        kept: float = (
-            sum(parameter.nbytes for parameter in self.model.parameters()) + 4 * self.trained + self.state_bytes
-        )
+        kept: float = self.weight_bytes + 4 * self.trained + self.state_bytes
         blocks = [sum(parameter.numel() for parameter in one.parameters()) for one in sharding.blocks(self.model)]
         block, outer, head = max(blocks), self.parameters - sum(blocks), config.vocab_size * config.dim
         learning = self.trained / self.parameters
@@ -67,10 +65,8 @@ class Plan:
             working = gathered * width + in_flight + 4 * self.trained * (1 - 1 / size) * (cfg.zero_stage == 1)
             kept /= size
         kept += self.extra_bytes / (size if cfg.zero_stage else 1)
-        compiled = cfg.compile is True or (cfg.compile == "auto" and self.world.device.type == "cuda")
-        logits = (
-            3 * width * tokens * config.vocab_size if compiled else 4 * min(3 * tokens * config.vocab_size, MAX_LOGITS)
-        )
+        copies = 3 * tokens * config.vocab_size  # of the logits; compiled, they are not cut into chunks
+        logits = width * copies if self.world.compiles(cfg.compile) else 4 * min(copies, MAX_LOGITS)
         slack = HEAP_SLACK if self.world.device.type == "cpu" and not cfg.zero_stage else 1
         device = RUNTIME[self.world.device.type] + working + slack * tokens * self._token_bytes() + logits
         if isinstance(cfg, PackSettings) and (cfg.compile is True or not cfg.packing):  # these attend through a mask
@@ -85,11 +81,9 @@ class Plan:
         """What the backward pass needs of one token."""
         config, width = self.config, self.world.dtype.itemsize
         queries, keys = config.n_head * config.head_dim, config.n_kv_head * config.head_dim
-        experts = config.experts_per_token + config.n_shared_experts if config.n_experts else 1
-        attention = 2 * (queries + keys) + (queries + keys) * config.qk_norm
-        feed_forward = experts * (4 * config.hidden_dim + 2 * config.dim * bool(config.n_experts))
-        # Under autocast each of the five projections casts its own copy of a norm's output.
-        layer = 2 * 4 * config.dim + (2 if width == 4 else 5) * width * config.dim + width * (attention + feed_forward)
+        normed = 2 * config.dim + (queries + keys) * config.qk_norm  # in fp32
+        feed_forward = _experts(config) * (4 * config.hidden_dim + 2 * config.dim * bool(config.n_experts))
+        layer = 4 * normed + width * (2 * config.dim + 2 * (queries + keys) + feed_forward)
         if self.cfg.activation_checkpointing:
             return config.n_layer * 4 * config.dim + 2 * layer + self.extra_token_bytes
         return (config.n_layer + 1) * layer + self.extra_token_bytes
@@ -124,7 +118,7 @@ class Plan:
 
     def add_critic(self) -> None:
         """Count a second model of the same size that trains too."""
-        self.extra_bytes += sum(parameter.nbytes for parameter in self.model.parameters()) + self.state_bytes
+        self.extra_bytes += self.weight_bytes + self.state_bytes
         self.checkpoint_bytes += 4 * self.trained + self.state_bytes
         self.model_bytes *= 2
 
@@ -151,12 +145,10 @@ class Plan:
         say(f"training:  {length}, batch {cfg.batch_size}, micro-batches of up to {tokens:,} tokens, {rate}")
         if cfg.dry_run:
             self._describe_course()
-            device, host = self.memory(tokens)
+            device, host = (size / GB for size in self.memory(tokens))
             same = "; on a CPU both are RAM" if self.world.device.type == "cpu" else ""
             say(f"disk:      {self.checkpoint_bytes / GB:.2f} GB a checkpoint, {self.disk_bytes() / GB:.2f} GB in all")
-            say(
-                f"memory:    {device / GB:.2f} GB on each device, {host / GB:.2f} GB on the host for each process{same}"
-            )
+            say(f"memory:    {device:.2f} GB on each device, {host:.2f} GB on the host for each process{same}")
 
     def _describe_course(self) -> None:
         cfg, total = self.cfg, self.total_steps
@@ -171,24 +163,22 @@ class Plan:
         marks = {1, max(1, warmup_steps(total, cfg)), *(math.ceil(total * quarter / 4) for quarter in (1, 2, 3, 4))}
         if cfg.schedule == "wsd":
             marks.add(max(1, total - int(cfg.decay_fraction * total)))
-        rates = (f"{self.optimizer.peak_lr * lr_factor(step, total, cfg):.3g} at {step:,}" for step in sorted(marks))
-        say(f"lr:        {', '.join(rates)}")
+        drawn = sorted({*marks, *range(1, total + 1, max(1, total // 2000))})
+        rates = {step: self.optimizer.peak_lr * lr_factor(step, total, cfg) for step in drawn}
+        say("lr:        " + ", ".join(f"{rates[step]:.3g} at {step:,}" for step in sorted(marks)))
         if cfg.rates_file:
-            steps = sorted({*marks, *range(1, total + 1, max(1, total // 2000))})
-            rows = (
-                {"step": n, "tokens": n * per_step, "lr": self.optimizer.peak_lr * lr_factor(n, total, cfg)}
-                for n in steps
-            )
-            files.write_text(Path(cfg.rates_file), "".join(json.dumps(row) + "\n" for row in rows))
+            files.write_rows(Path(cfg.rates_file), ({"step": n, "tokens": n * per_step, "lr": rates[n]} for n in drawn))
+
+
+def _experts(config: ModelConfig) -> int:
+    """The feed-forward layers that a token visits in a block."""
+    return config.experts_per_token + config.n_shared_experts if config.n_experts else 1
 
 
 def flops_per_token(config: ModelConfig, context: float, trained_share: float = 1.0) -> float:
     """Of the matmuls, forward and backward. As in PaLM and nanoGPT, attention counts in full, masked half included."""
-    visited = config.experts_per_token + config.n_shared_experts if config.n_experts else 1
-    widths = (
-        2 * (config.n_head + config.n_kv_head) * config.head_dim + 3 * visited * config.hidden_dim + config.n_experts
-    )
-    weights = config.dim * (config.n_layer * widths + config.vocab_size)
+    widths = 2 * (config.n_head + config.n_kv_head) * config.head_dim + 3 * _experts(config) * config.hidden_dim
+    weights = config.dim * (config.n_layer * (widths + config.n_experts) + config.vocab_size)
     return (4 + 2 * trained_share) * weights + 12 * config.n_layer * config.n_head * config.head_dim * context
 
 

@@ -2,36 +2,32 @@
 
 import os
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from filelock import FileLock
 
 from common import files, records
 from common.console import UserError, progress
 from common.corpus import Piece, RawText
-from common.settings import BaseSettings
 from common.tokenizer import Tokenizer
+from common.vocabulary import TokenizerSettings
 
 SPLITS = ("train", "val")
 TASK_CHARS = 2**17  # text that a thread encodes at a time
 
 
 @dataclass(kw_only=True)
-class TextSettings(BaseSettings):
+class TextSettings(TokenizerSettings):
     data: str | list[str] | None = None  # a file, folder or glob, or a list of them
     val_data: str | list[str] | None = None  # validation text, in place of val_fraction
     val_fraction: float = 0.01  # share of data held out for validation; of a single text, its end
     text_field: str = "text"  # the field or column that holds the text in JSON, CSV and Parquet
-    tokenizer: str | None = None  # bpe (the default for raw text), char, a tiktoken encoding, a folder or a hub id
-    vocab_size: int = 4096  # upper bound on a trained BPE's vocabulary
-    tokenizer_chars: int = 16_000_000  # characters, spread over the training text, that a BPE is trained on
 
-    LIMITS: ClassVar = {"val_fraction": (0, 0.9), "tokenizer_chars": (1, float("inf"))}
+    LIMITS: ClassVar[dict] = {"val_fraction": (0, 0.9)}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -101,18 +97,6 @@ def _tasks(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
         task.append(piece)
         size += len(piece.text)
     yield task
-
-
-def cached(cache_dir: str | None, name: str, fill: Callable[[Path], object]) -> Path:
-    """A folder in the cache. Of several processes that want it, one fills it and the others wait."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    cache = Path(cache_dir or os.environ.get("FLATLM_CACHE") or home / "flatlm").expanduser()
-    cache.mkdir(parents=True, exist_ok=True)
-    with FileLock(cache / f".{name}.lock"):
-        if not (cache / name).exists():
-            with files.new_folder(cache / name) as draft:
-                fill(draft)
-    return cache / name
 
 
 def _stamp(path: Path) -> list[int]:

@@ -45,19 +45,23 @@ class Row(NamedTuple):
                 return value
         raise UserError(f"{self.where}: no field '{name}'; it has {excerpt(list(fields), 200)}")
 
+    def error(self, problem: object) -> UserError:
+        return UserError(f"{self.where}: {problem}: {excerpt(self.value, 160)}")
+
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:
         try:
             yield
         except UserError as error:
-            raise UserError(f"{self.where}: {error}: {excerpt(self.value, 160)}") from error
+            raise self.error(error) from error
 
-    def valid_text(self, text: str) -> str:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:  # JSON can spell half of a surrogate pair
-            raise UserError(f"{self.where}: {text[error.start]!r} is half a character. Mend or remove it") from error
-        return text
+
+def valid_text(text: str, where: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:  # JSON and a terminal can spell half of a surrogate pair
+        raise UserError(f"{where}: {text[error.start]!r} is half a character. Mend or remove it") from error
+    return text
 
 
 def as_list(data: str | list[str] | None) -> list[str]:

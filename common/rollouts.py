@@ -48,8 +48,8 @@ class RolloutSettings(TuneSettings, PackSettings, RowSettings):
                 "no reward: define reward(prompts, completions, **columns) in a config, as config/grpo.py does"
             )
 
-    def log_prob_and_entropy(self, logits: Tensor, targets: Tensor, places: Tensor) -> Tensor:
-        """At the sampling temperature: the policy that is trained is the one that wrote the tokens."""
+    def policy(self, logits: Tensor, targets: Tensor, places: Tensor) -> Tensor:
+        """Each token's log-probability and entropy (N, 2), at the temperature at which it was sampled."""
         log_probs = (logits / self.temperature).log_softmax(dim=-1)
         entropy = -(log_probs.detach().exp() * log_probs.detach()).sum(dim=-1)
         return torch.stack([log_probs.gather(1, targets[:, None])[:, 0], entropy], dim=1)
@@ -92,7 +92,7 @@ class Rollout:
 
     def measure(self, model: nn.Module) -> list[Tensor]:
         """For each completion, what a model says of each token: a policy its log-probability, a critic its value."""
-        measured = measure_all(model, self.examples, self.cfg.log_prob_and_entropy, self.cfg, self.world)
+        measured = measure_all(model, self.examples, self.cfg.policy, self.cfg, self.world)
         return [values[:, 0] for values in measured]
 
     def figures(self) -> dict[str, float]:

@@ -44,8 +44,14 @@ class RunFolder:
         names = (path.name for path in self.path.glob("checkpoints/step-*"))
         return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{6,}", name))
 
-    def has_results(self) -> bool:
-        return bool(self.checkpoint_steps()) or self.best.exists() or (self.final / "config.json").exists()
+    def earlier(self, overwrite: bool) -> dict[str, Any]:
+        """The record of the run that a command would go on with. It is empty if the command starts afresh."""
+        old = files.read_versioned(self.meta) if self.meta.exists() and not overwrite else {}
+        has_results = self.checkpoint_steps() or self.best.exists() or self._has_model() or old.get("finished")
+        return old if has_results and not old.get("discarded") else {}
+
+    def _has_model(self) -> bool:
+        return (self.final / "config.json").exists()
 
     def _written(self) -> list[Path]:
         """What a run writes, apart from training-meta.json. Other files in the folder are the user's."""
@@ -74,10 +80,8 @@ class RunFolder:
 
         Settings outside `free` must be those that the run began with.
         """
-        old = files.read_versioned(self.meta) if self.meta.exists() else {}
-        has_model = (self.final / "config.json").exists()
-        resume = None
-        if overwrite or old.get("discarded") or not (self.has_results() or old.get("finished")):
+        old, resume = self.earlier(overwrite), None
+        if not old:
             self._check_space(disk_bytes)
             self._check_not_input(meta["settings"].get("init_from"))
             files.write_versioned(self.meta, {"discarded": True})  # a kill from here on leaves nothing to resume
@@ -85,11 +89,11 @@ class RunFolder:
                 files.remove(path)
         else:
             self._check_same(old, meta, free)
-            if not self._grows(old, meta) and old["finished"] and has_model:
+            if not self._grows(old, meta) and old["finished"] and self._has_model():
                 return None, True
             self._check_space(disk_bytes)
             resume = checkpoint.newest_whole([self.checkpoint(step) for step in self.checkpoint_steps()])
-            if has_model and not resume:
+            if self._has_model() and not resume:
                 raise UserError(f"{self.path} has no checkpoint to go on from. Use it as init_from, or: {OVERWRITE}")
         versions = {"python": platform.python_version(), "torch": torch.__version__}
         files.write_versioned(self.meta, meta | {"versions": versions, "finished": False})

@@ -12,9 +12,9 @@ from torch import Tensor
 from common import sharding
 from common.chat import Chat
 from common.console import say
-from common.conversations import Conversation, user_turn
+from common.conversations import Conversation, opening, user_turn
 from common.parallel import World, evaluating
-from common.records import Row
+from common.records import valid_text
 from common.settings import BaseSettings
 from common.tokenizer import Tokenizer
 from model import KVCache, Transformer
@@ -112,10 +112,9 @@ def encode_prompt(
     tokenizer: Tokenizer, text: str, chat: Chat | None = None, system: str | None = None, images: Sequence[str] = ()
 ) -> list[int]:
     """With a chat format the text is the user's turn. Without, an empty one stands for the start of a document."""
-    Row("the prompt", None).valid_text(text + (system or ""))
+    valid_text(text + (system or ""), "the prompt")
     if chat:
-        opening = [{"role": "system", "content": system}] if system else []
-        return chat.prompt(Conversation([*opening, user_turn(text, images)]))
+        return chat.prompt(Conversation([*opening(system), user_turn(text, images)]))
     return tokenizer.prefix + tokenizer.encode(text) or [tokenizer.eos_id]
 
 
@@ -165,7 +164,7 @@ class Samples:
 
     def __init__(self, texts: list[str], tokenizer: Tokenizer, chat: Chat | None = None) -> None:
         self.tokenizer = tokenizer
-        self.openings = [f"> {text}\n" if chat else text for text in texts]
+        self.shown = [f"> {text}\n" if chat else text for text in texts]
         self.prompts = [encode_prompt(tokenizer, text, chat) for text in texts]
 
     def show(self, model: Transformer, cfg: SamplingSettings, world: World) -> None:
@@ -173,5 +172,5 @@ class Samples:
             generator = torch.Generator(world.device).manual_seed(0)  # training's random numbers stay as they are
             with evaluating(model), world.autocast():
                 completions = complete(model, self.tokenizer, self.prompts, cfg, generator)
-            for opening, completion in zip(self.openings, completions, strict=True):
-                say(f"--- sample ---\n{opening}{completion.text}\n---")
+            for prompt, completion in zip(self.shown, completions, strict=True):
+                say(f"--- sample ---\n{prompt}{completion.text}\n---")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from common import files, prepare, vocabulary
+from common.cache import CacheSettings, cached
 from common.console import UserError, notice, say
 from common.corpus import RawText
 from common.records import as_list, describe_passed
@@ -17,9 +18,8 @@ from common.tokenizer import Tokenizer
 
 
 @dataclass(kw_only=True)
-class SourceSettings(prepare.TextSettings):
+class SourceSettings(CacheSettings, prepare.TextSettings):
     data_weights: list[float] | None = None  # mix the entries of data in these proportions, each validated apart
-    cache_dir: str | None = None  # where raw text is prepared; None: $FLATLM_CACHE, else ~/.cache/flatlm
 
 
 class Span(NamedTuple):
@@ -118,14 +118,8 @@ def _choose_tokenizer(entries: list[_Entry], cfg: SourceSettings, given: Tokeniz
         raise UserError(f"tokenizer={cfg.tokenizer}, but {known[0]} brings its own. Set --tokenizer=None")
     if known:
         return known[0]
-
-    kind, texts = cfg.tokenizer or "bpe", [entry.text for entry in entries if entry.text]
-    recipe = (kind, texts, cfg.vocab_size, cfg.tokenizer_chars)
-    key = files.digest([kind, [text.key for text in texts], cfg.vocab_size, cfg.tokenizer_chars])
-    folder = prepare.cached(cfg.cache_dir, f"tokenizer-{key}", lambda draft: vocabulary.train(*recipe).save(draft))
-    tokenizer = Tokenizer.load(str(folder))
-    tokenizer.name = kind
-    return tokenizer
+    texts = [entry.text for entry in entries if entry.text]
+    return vocabulary.make_once(cfg, vocabulary.sample(texts, cfg), [text.key for text in texts], cfg.cache_dir)
 
 
 def _fill(entry: _Entry, tokenizer: Tokenizer, cfg: SourceSettings) -> Source:
@@ -145,7 +139,7 @@ def _fill(entry: _Entry, tokenizer: Tokenizer, cfg: SourceSettings) -> Source:
 
     def prepared(text: RawText) -> Path:
         fill = partial(prepare.write_tokens, text, tokenizer)
-        folder = prepare.cached(cfg.cache_dir, f"tokens-{prepare.tokens_key(text, tokenizer)}", fill)
+        folder = cached(cfg.cache_dir, f"tokens-{prepare.tokens_key(text, tokenizer)}", fill)
         if text.passed:
             notice(describe_passed(text.passed))
         if empty := files.read_json(folder / "meta.json")["empty_rows"]:

@@ -4,6 +4,7 @@ import ast
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 # Tests hold broken files on purpose, and generated tables are not how people write Python.
 _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3", "encodings", "pydoc_data"}
@@ -29,9 +30,7 @@ def docstring_chats() -> Iterator[dict[str, str]]:
                 yield {"question": questions[len(answer) % len(questions)].format(name), "answer": answer}
 
 
-def _definitions(
-    parent: ast.Module | ast.ClassDef, prefix: str
-) -> Iterator[tuple[str, ast.FunctionDef | ast.ClassDef]]:
+def _definitions(parent: Any, prefix: str) -> Iterator[tuple[str, ast.FunctionDef | ast.ClassDef]]:
     for node in parent.body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and not node.name.startswith("_"):
             yield f"{prefix}.{node.name}", node

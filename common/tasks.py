@@ -6,9 +6,9 @@ import statistics
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from common.console import UserError, excerpt
+from common.console import UserError
 from common.conversations import PROMPTS, RESPONSES, TURNS, Conversation, FieldSettings, lowered, parse
-from common.records import Row
+from common.records import Row, valid_text
 from common.tokenizer import Tokenizer
 
 _NUMBER = re.compile(r"(?:(?<![\d)])-)?(?:\d[\d,]*(?:\.\d+)?|(?<![\w.])\.\d+)")
@@ -39,8 +39,8 @@ def _text(row: Row, *names: str) -> str:
     fields = lowered(row.fields())
     value = next((fields[name] for name in names if name in fields), None)
     if not isinstance(value, str | int | float) or not str(value).strip():
-        raise UserError(f"{row.where}: expected text in {' or '.join(names)}: {excerpt(row.value, 160)}")
-    return row.valid_text(str(value))
+        raise row.error(f"expected text in {' or '.join(names)}")
+    return valid_text(str(value), row.where)
 
 
 def choice(row: Row) -> Question:
@@ -52,7 +52,7 @@ def choice(row: Row) -> Question:
     if isinstance(options, dict):
         options, labels = options.get("text"), [str(label) for label in options.get("label", [])]
     if not isinstance(options, list) or len(options) < 2 or not all(isinstance(o, str) and o for o in options):
-        raise UserError(f"{row.where}: choices must be a list of two or more texts: {excerpt(row.value, 160)}")
+        raise row.error("choices must be a list of two or more texts")
     if not labels and fields.get("answer") in options:  # the answer is spelt out
         if gold.isdecimal() and int(gold) < len(options) and options[int(gold)] != gold:
             raise UserError(f"{row.where}: is '{gold}' an option or its number? Give the number, from 0, as gold")
@@ -78,7 +78,7 @@ def exact(row: Row, cfg: FieldSettings) -> tuple[Conversation, str]:
     reply = conversation.messages.pop() if len(conversation.messages) > 1 else {"role": None, "content": ""}
     answer = str(reply["content"]).rpartition("####")[2].strip()
     if reply["role"] != "assistant" or not answer or not conversation.messages[-1]["content"].strip():
-        raise UserError(f"{row.where}: expected a question and its answer: {excerpt(row.value, 160)}")
+        raise row.error("expected a question and its answer")
     return conversation, answer
 
 

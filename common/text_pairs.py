@@ -11,8 +11,9 @@ from typing import ClassVar
 import numpy as np
 from tokenizers.processors import TemplateProcessing
 
-from common import conversations, files, prepare, vocabulary
+from common import conversations, files, vocabulary
 from common.batching import stable_hash
+from common.cache import CacheSettings
 from common.console import UserError, excerpt, progress
 from common.conversations import PROMPTS, RESPONSES, TURNS, FieldSettings, lowered
 from common.examples import RowSettings, RowSource, Tally, name_of, rows_of
@@ -21,25 +22,19 @@ from common.tokenizer import Tokenizer
 
 
 @dataclass(kw_only=True)
-class PairSettings(FieldSettings, RowSettings):
+class PairSettings(CacheSettings, vocabulary.TokenizerSettings, FieldSettings, RowSettings):
     seq_len: int = 256  # most tokens of a source, and of a target; longer ones are cut and counted
-    skip_bad_rows: bool = False  # count malformed rows and go on, instead of stopping at the first
-    tokenizer: str | None = None  # for a new model: bpe (the default), char, a tiktoken encoding, a folder or a hub id
-    vocab_size: int = 8192  # upper bound on a trained BPE's vocabulary
-    tokenizer_chars: int = 16_000_000  # characters, spread over the training rows, that a BPE is trained on
-    cache_dir: str | None = None  # where a trained tokenizer is kept; None: $FLATLM_CACHE, else ~/.cache/flatlm
+    vocab_size: int = 8192
 
-    LIMITS: ClassVar[dict] = {"seq_len": (2, math.inf), "tokenizer_chars": (1, math.inf)}
+    LIMITS: ClassVar[dict] = {"seq_len": (2, math.inf)}
 
 
-def read_pairs(
-    data: RowSource, cfg: FieldSettings, skip_bad_rows: bool, tally: Tally
-) -> Iterator[tuple[str, str, str]]:
+def read_pairs(data: RowSource, cfg: FieldSettings, tally: Tally) -> Iterator[tuple[str, str, str]]:
     """Where each row stands, its source and its target. Without a header, columns are called 1, 2 and so on."""
     given = [name.lower() for name in (cfg.prompt_field, cfg.response_field, cfg.messages_field) if name]
     names = set() if any(map(str.isdecimal, given)) else {*PROMPTS, *RESPONSES, *TURNS, "source", "target", *given}
     for row in rows_of(data, header_names=names):
-        with tally.reading(skip_bad_rows):
+        with tally.reading(cfg.skip_bad_rows):
             source, target = _parse(row, cfg, tally)
             if source and target:
                 yield row.where, source, target
@@ -67,28 +62,17 @@ def _parse(row: Row, cfg: FieldSettings, tally: Tally) -> tuple[str, str]:
         tally.note(f"no header: column {prompt} is the source, {response} the target", row.where)
     turns = conversations.parse(row, cfg, lambda what: tally.note(what, row.where)).messages
     if not turns or turns[-1]["role"] != "assistant" or any(turn.keys() & {"images", "tool_calls"} for turn in turns):
-        raise UserError(f"{row.where}: expected a text and its reply, without pictures or tools: {excerpt(row.value)}")
+        raise row.error("expected a text and its reply, without pictures or tools")
     return "\n".join(turn["content"].strip() for turn in turns[:-1]).strip(), turns[-1]["content"].strip()
 
 
 def _new_tokenizer(cfg: PairSettings, texts: Iterator[str], key: str) -> Tokenizer:
     """With a padding token of its own, and ending every text with the end token, as T5's does."""
-    kind = cfg.tokenizer or "bpe"
-    if kind in vocabulary.TRAINED:
-
-        def train() -> Tokenizer:
-            return (
-                vocabulary.from_characters(texts) if kind == "char" else vocabulary.train_bpe(texts, cfg.vocab_size - 1)
-            )
-
-        name = f"tokenizer-{files.digest([kind, key, cfg.vocab_size, cfg.tokenizer_chars])}"
-        base = Tokenizer.load(str(prepare.cached(cfg.cache_dir, name, lambda draft: train().save(draft))))
-    else:
-        base = vocabulary.existing(kind)
+    base = vocabulary.make_once(cfg, texts, key, cfg.cache_dir, spare=1)
     end = base.backend.id_to_token(base.eos_id)
     base.backend.add_special_tokens(["<pad>"])
     base.backend.post_processor = TemplateProcessing(single=["$A", end], special_tokens=[(end, base.eos_id)])
-    return Tokenizer(base.backend, base.config | {"pad_token": "<pad>", "chat_template": None}, kind)
+    return Tokenizer(base.backend, base.config | {"pad_token": "<pad>", "chat_template": None}, cfg.tokenizer or "bpe")
 
 
 class TextPairs:
@@ -130,8 +114,7 @@ class TextPairs:
         return [self.ids[start:end] for start, end in itertools.pairwise(self.ends[2 * index : 2 * index + 3])]
 
     def _read(self, data: RowSource, tally: Tally) -> Iterator[tuple[str, str, str]]:
-        pairs = read_pairs(data, self.cfg, self.cfg.skip_bad_rows, tally)
-        yield from progress("reading", None, iterable=pairs, unit=" rows")
+        yield from progress("reading", None, iterable=read_pairs(data, self.cfg, tally), unit=" rows")
 
     def _training_rows(self) -> Iterator[tuple[str, str, str]]:
         return (row for row in self._read(self.cfg.data, Tally()) if stable_hash(row[1]) >= self._border)

@@ -57,9 +57,8 @@ class Tokenizer:
         if end not in self.vocab:
             raise UserError(f"{name} has no end token. Set eos_token in its tokenizer_config.json")
         self.eos_id = self.vocab[end]
-        self.unknown_id = (
-            self.vocab.get(self.named_token("unk_token") or "") if self.named_token("unk_token") != end else None
-        )
+        unknown = self.named_token("unk_token") or end
+        self.unknown_id = None if unknown == end else self.vocab.get(unknown)
         self.stop_ids = {self.eos_id}  # a model's generation_config.json may add more
         start = self.vocab.get(self.named_token("bos_token") or "")
         self.prefix: list[int] = [id for id in backend.encode("a").ids[:1] if id == start]  # opens a text, as in Llama

@@ -14,7 +14,7 @@ from common import sharding
 from common.batching import Batch, micro_batches
 from common.console import UserError, notice, progress
 from common.parallel import World, evaluating
-from common.records import Row
+from common.records import valid_text
 from common.sampling import SamplingSettings, complete, penalise
 from common.tokenizer import Tokenizer
 from model import IGNORE
@@ -48,7 +48,7 @@ def pair_batch(pairs: Sequence[Sequence[Any]], start_id: int, world: World) -> B
 
 
 def encode_sources(texts: Sequence[str], tokenizer: Tokenizer, limit: int, warn: bool = True) -> list[list[int]]:
-    encoded = [tokenizer.encode(Row("the prompt", None).valid_text(text).strip()) for text in texts]
+    encoded = [tokenizer.encode(valid_text(text, "the prompt").strip()) for text in texts]
     if warn and (cut := sum(len(ids) >= limit for ids in encoded)):
         notice(f"warning: {cut} of {len(texts)} sources lose their end, as the model reads {limit} tokens")
     if warn and (unknown := sum(tokenizer.unknown_id in ids for ids in encoded)):
@@ -89,12 +89,8 @@ def beam_search(model: T5, tokenizer: Tokenizer, sources: Tensor, cfg: BeamSetti
         if not sharding.anywhere(model, bool(going)):
             break
         groups = torch.tensor(going or [0], device=device)  # a sharded model needs every process to go on
-        owners, scores, chosen = (
-            [owners[group] for group in going or [0]],
-            scores[groups],
-            (groups[:, None], ranks[groups]),
-        )
-        tokens = candidates[chosen].flatten(0, 1)
+        owners, chosen = [owners[group] for group in going or [0]], (groups[:, None], ranks[groups])
+        scores, tokens = scores[groups], candidates[chosen].flatten(0, 1)
         cache.select(parents[chosen].flatten(), groups)
     return [entries[0][1] if entries else [] for entries in finished]
 

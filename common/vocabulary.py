@@ -1,19 +1,34 @@
 """Making a tokenizer: train a BPE, collect characters, or convert one of tiktoken's encodings."""
 
+import math
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import tiktoken
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
+from common import files
+from common.cache import cached
 from common.console import UserError, notice
 from common.corpus import RawText
+from common.settings import BaseSettings
 from common.tokenizer import SPELL_BYTE, WORD_PATTERN, Tokenizer, byte_level
 
 TRAINED = ("bpe", "char")
 RESERVED = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # the end of a document, and ChatML's turn markers
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+@dataclass(kw_only=True)
+class TokenizerSettings(BaseSettings):
+    tokenizer: str | None = None  # for a new model: bpe (the default), char, a tiktoken encoding, a folder or a hub id
+    vocab_size: int = 4096  # upper bound on a trained BPE's vocabulary
+    tokenizer_chars: int = 16_000_000  # characters, spread over the training text, that a BPE is trained on
+
+    LIMITS: ClassVar[dict] = {"tokenizer_chars": (1, math.inf)}
 
 
 def existing(name: str) -> Tokenizer:
@@ -32,23 +47,40 @@ def existing(name: str) -> Tokenizer:
         raise UserError(f"tokenizer={name} needs one download, which failed: {error}") from error
 
 
-def train(kind: str, texts: list[RawText], vocab_size: int, sample_chars: int) -> Tokenizer:
-    if kind == "char":
-        # The validation text's alphabet is included, since a text with an unknown character cannot be scored.
-        return from_characters(piece.text for text in texts for piece in text.pieces())
-    notice(f"training a BPE of up to {vocab_size:,} tokens")
-    return train_bpe((piece for text in texts for piece in _sample(text, sample_chars / len(texts))), vocab_size)
+def make(cfg: TokenizerSettings, texts: Iterable[str], spare: int = 0) -> Tokenizer:
+    """The tokenizer that the settings name. A BPE leaves `spare` ids of vocab_size free."""
+    if cfg.tokenizer == "char":
+        return from_characters(texts)
+    if cfg.tokenizer and cfg.tokenizer != "bpe":
+        return existing(cfg.tokenizer)
+    notice(f"training a BPE of up to {cfg.vocab_size:,} tokens")
+    return train_bpe(texts, cfg.vocab_size - spare)
 
 
-def _sample(text: RawText, budget: float) -> Iterator[str]:
+def make_once(
+    cfg: TokenizerSettings, texts: Iterable[str], key: Any, cache_dir: str | None, spare: int = 0
+) -> Tokenizer:
+    """As `make`, but one that is trained is kept in the cache. `key` must change when the texts do."""
+    if (kind := cfg.tokenizer or "bpe") not in TRAINED:
+        return existing(kind)
+    name = f"tokenizer-{files.digest([kind, key, cfg.vocab_size, cfg.tokenizer_chars])}"
+    tokenizer = Tokenizer.load(str(cached(cache_dir, name, lambda draft: make(cfg, texts, spare).save(draft))))
+    tokenizer.name = kind
+    return tokenizer
+
+
+def sample(texts: list[RawText], cfg: TokenizerSettings) -> Iterator[str]:
     """Training text, evenly spread. The trainer holds every distinct word, so a budget keeps memory flat."""
-    share, credit = budget / text.survey.characters, 0.0
-    for piece in text.pieces():
-        if piece.split == "train":
-            if credit >= 0:
-                credit -= len(piece.text)
+    for text in texts:
+        share, credit = cfg.tokenizer_chars / len(texts) / text.survey.characters, 0.0
+        for piece in text.pieces():
+            if cfg.tokenizer == "char":  # it needs all text, since one with an unknown character cannot be scored
                 yield piece.text
-            credit += share * len(piece.text)
+            elif piece.split == "train":
+                if credit >= 0:
+                    credit -= len(piece.text)
+                    yield piece.text
+                credit += share * len(piece.text)
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:

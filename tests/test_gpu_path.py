@@ -22,13 +22,15 @@ def test_forward_and_backward_never_read_from_the_device(end_to_end):
     assert losses.shape == (2,) and all(parameter.grad.is_meta for parameter in model.parameters())
 
 
-def test_a_run_compiles_one_graph_once(tmp_path, text_file, monkeypatch):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_run_compiles_one_graph_once(tmp_path, text_file, monkeypatch, dtype):
     graphs, compile = [], torch.compile
     monkeypatch.setattr(parallel.devices, "compiler_problem", lambda device: None)
     backend = {"backend": lambda graph, inputs: graphs.append(graph) or graph.forward, "fullgraph": True}
     monkeypatch.setattr(torch, "compile", lambda model, **options: compile(model, **options | backend))
     torch.compiler.reset()
-    call("pretrain", **TINY_RUN, compile=True, micro_batch_size=3, sample_prompts="a", data=text_file, out_dir=tmp_path)
+    run = TINY_RUN | {"dtype": dtype, "max_steps": 6, "micro_batch_size": 3, "sample_prompts": "a"}
+    call("pretrain", **run, compile=True, data=text_file, out_dir=tmp_path)
     assert len(graphs) == 1
 
 

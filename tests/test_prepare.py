@@ -74,7 +74,8 @@ def test_validation_text_never_trains_the_bpe(tmp_path, named):
 def test_the_bpe_sample_keeps_to_its_budget_and_spans_the_text(tmp_path):
     (tmp_path / "a.jsonl").write_text(jsonl(f"{number:04}" for number in range(1000)))
     with patch.object(vocabulary, "train_bpe", lambda texts, size: list(texts)):
-        sample = vocabulary.train("bpe", [corpus.RawText([str(tmp_path)], [], 0.0, "text")], 300, sample_chars=500)
+        cfg = vocabulary.TokenizerSettings(vocab_size=300, tokenizer_chars=500)
+        sample = vocabulary.make(cfg, vocabulary.sample([corpus.RawText([str(tmp_path)], [], 0.0, "text")], cfg))
     assert sample == [f"{number:04}" for number in range(0, 1000, 8)]
 
 

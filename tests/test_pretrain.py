@@ -1,6 +1,8 @@
+import itertools
 import json
 import math
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -103,12 +105,13 @@ def test_init_from_inside_out_dir_is_never_overwritten(train, base_run, tmp_path
     assert weights_bytes(folder) == weights_bytes(base_run)
 
 
-def test_epochs_and_minutes_set_the_length(train, capsys):
+def test_epochs_and_minutes_set_the_length(train, capsys, monkeypatch):
     rows = metrics(train("epochs", epochs=0.5, eval_every=0, save_every=0))
     tokens = int(capsys.readouterr().out.split(" training and")[0].split()[-1].replace(",", ""))
     assert len(rows) == math.ceil((tokens - 1) // 32 * 0.5 / 6)
-    rows = metrics(train("minutes", max_minutes=0.01, eval_every=0, save_every=0))
-    assert "val_loss" in rows[-1] and (rows[-2]["seconds"] if len(rows) > 2 else 0) < 0.6
+    monkeypatch.setattr("common.run.time", SimpleNamespace(perf_counter=itertools.count(step=5.0).__next__))
+    rows = metrics(train("minutes", max_minutes=0.5, eval_every=0, save_every=0))
+    assert [row["seconds"] for row in rows] == [5, 10, 15, 20, 25, 30] and "val_loss" in rows[-1]
 
 
 def test_tensorboard_gets_the_metrics(train):

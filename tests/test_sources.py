@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from helpers import call
 
-from common import prepare, vocabulary
+from common import vocabulary
+from common.cache import cached
 from common.console import UserError
 from common.sources import SourceSettings, open_sources
 
@@ -69,7 +70,7 @@ def test_concurrent_runs_fill_the_cache_once():
 
     def want(_):
         barrier.wait()
-        return (prepare.cached("cache", "name", fill) / "file").read_text()
+        return (cached("cache", "name", fill) / "file").read_text()
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(want, range(4))) == ["whole"] * 4

@@ -188,7 +188,7 @@ ROWS = [("Hi, you, there.", "嗨。"), ('"Look," she said.', "看")]
 )
 def test_tables_as_people_save_them_give_the_same_pairs(tmp_path, name, text, fields):
     (tmp_path / name).write_bytes(text.encode())
-    assert [row[1:] for row in read_pairs(str(tmp_path / name), FieldSettings(**fields), False, Tally())] == ROWS
+    assert [row[1:] for row in read_pairs(str(tmp_path / name), FieldSettings(**fields), Tally())] == ROWS
 
 
 @given(st.integers(1, 400), st.integers(1, 9), st.integers(0, 9))
@@ -254,7 +254,7 @@ def test_each_script_names_the_kind_of_model_that_it_needs(translator, base_run,
 )
 def test_an_unclear_table_is_read_rightly_or_refused(tmp_path, name, text, fields, expected):
     (tmp_path / name).write_bytes(text.encode())
-    rows = read_pairs(str(tmp_path / name), FieldSettings(**fields), False, Tally())
+    rows = read_pairs(str(tmp_path / name), FieldSettings(**fields), Tally())
     if isinstance(expected, str):
         with pytest.raises(UserError, match=expected):
             list(rows)
