@@ -2,9 +2,19 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 from helpers import ROOT, metrics
+from packaging.requirements import Requirement
+
+
+def test_a_library_before_its_first_major_version_is_held_below_it():
+    """The tests' own packages hold some back, so a plain install could get a version that no test has seen."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    groups = [project["dependencies"], *project["optional-dependencies"].values()]
+    young = [Requirement(line) for group in groups for line in group if ">=0." in line]
+    assert young and not [one.name for one in young if one.specifier.contains("1.0.0")]
 
 
 def test_the_wheel_works_outside_the_checkout(tmp_path, text_file):
