@@ -10,6 +10,7 @@ On a chat model a prompt is the user's turn, and on a T5 the source. Of those, o
 
 import math
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -26,6 +27,8 @@ from common.tokenizer import Tokenizer
 from common.translation import BeamSettings, encode_sources, translate
 from model import KVCache
 from model_t5 import T5
+
+CHAT_HELP = "/reset forgets the conversation; Ctrl-C drops a line or ends a reply; /exit or Ctrl-D leaves"
 
 
 @dataclass(kw_only=True)
@@ -101,11 +104,14 @@ class Writer:
         room = context - min(self.cfg.max_new_tokens, context // 2)
         turns: list[dict] = []
         cache = KVCache(min(context, 1024))
-        notice("/reset forgets the conversation; /exit or Ctrl-D leaves")
+        notice(CHAT_HELP)
         line = self.cfg.prompt
         while (line := line or read_line()) != "/exit":
             if line == "/reset":
                 turns = []
+                notice("(a new conversation)")
+            elif line == "/help":
+                notice(CHAT_HELP)
             elif line:
                 try:
                     asked = [*turns, user_turn(valid_text(line, "your turn"), () if turns else self.cfg.image)]
@@ -119,10 +125,14 @@ class Writer:
 
 
 def read_line() -> str:
+    if sys.stdin.isatty():
+        with suppress(ImportError):  # Windows has none, and its console edits lines by itself
+            import readline  # noqa: F401  (it gives `input` the arrow keys and a history)
     try:
         return input("> " if sys.stdin.isatty() else "").strip()
-    except EOFError:
-        return "/exit"
+    except (EOFError, KeyboardInterrupt) as interruption:
+        notice("")
+        return "/exit" if isinstance(interruption, EOFError) else ""
 
 
 def check(cfg: Settings, model: Any, talk: chat.Chat | None) -> None:

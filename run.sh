@@ -6,6 +6,8 @@
 set -euo pipefail
 root=$(cd "$(dirname "$0")" && pwd)
 
+usage() { sed -n '2,5s/^# //p' "$0"; }
+
 # Creates the environment, and installs again only when pyproject.toml has changed.
 set_up() {
   local extras=$1 venv=$root/.venv
@@ -16,9 +18,9 @@ set_up() {
   python=$venv/bin/python
   [ -x "$python" ] || python=$venv/Scripts/python.exe
   if ! cmp -s "$root/pyproject.toml" "$venv/installed-$extras"; then
-    echo "installing into $venv" >&2
+    echo "installing into $venv, which takes a minute or more" >&2
     # The tested version, unless you put a build of your own there.
-    "$python" -m pip show -q torch 2>/dev/null || "$python" -m pip install -q torch==2.13.0
+    "$python" -m pip show -q torch 2>/dev/null || "$python" -m pip install torch==2.13.0 >&2
     (cd "$root" && "$python" -m pip install -q -e ".[$extras]")
     cp "$root/pyproject.toml" "$venv/installed-$extras"
   fi
@@ -52,6 +54,7 @@ all() {
       --out_dir=*) out=${argument#*=} ;;
       --prompt=*) prompt=${argument#*=} ;;
       --overwrite) overwrite=--overwrite ;;
+      -h | --help) usage; exit ;;
       *) echo "error: run.sh all does not know '$argument'. bash run.sh --help lists what it takes" >&2; exit 2 ;;
     esac
   done
@@ -86,7 +89,7 @@ settings.launch(main, sft.Settings)' config/sft.py ${chats[@]+"${chats[@]}"})
 report() {
   printf '# From text to a chat model\n\n## Pretraining\n\n![curves](base.png)\n\n'
   "$python" "$root/plot.py" --runs="$1/base" --out="$1/base.png"
-  printf '\nOn all of the held-out text:\n\n'
+  printf '\nOn all of the held-out text (bpb is bits per byte: lower is better, and gzip needs about 3 for an English novel):\n\n'
   "$python" "$root/eval.py" --init_from="$1/base" | tail -1 | sed 's/^/    /'
   printf '\nA sample:\n\n'
   "$python" "$root/generate.py" --init_from="$1/base" --seed=0 --max_new_tokens=100 | sed 's/^/    /'
@@ -94,11 +97,12 @@ report() {
   "$python" "$root/plot.py" --runs="$1/chat" --out="$1/chat.png"
   printf '\nA conversation:\n\n'
   { printf '> %s\n' "$2"; "$python" "$root/generate.py" --init_from="$1/chat" --prompt="$2" --seed=0; } | sed 's/^/    /'
+  printf '\n## Export\n\n`chat.gguf` is the chat model for llama.cpp, and `chat.Modelfile` sets it up for Ollama.\n'
 }
 
 case ${1:-} in
   test) set_up dev; cd "$root"; exec "$python" -m pytest "${@:2}" ;;
   all) all "${@:2}" ;;
-  -h | --help) sed -n '2,5s/^# //p' "$0" ;;
+  -h | --help) usage ;;
   *) small "$@" ;;
 esac

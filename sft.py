@@ -13,7 +13,7 @@ import torch
 
 from common import chat, hf, parallel
 from common.build import Blueprint, build_model, copy_token
-from common.console import UserError, say
+from common.console import UserError, notice, say
 from common.images import Gallery, VisionSettings, with_vision
 from common.objective import Objective, ObjectiveSettings
 from common.optim import clip_and_step, make_optimizer
@@ -106,13 +106,16 @@ def main(cfg: Settings) -> None:
         plan = Plan(blueprint, cfg, world, data)
         objective = Objective(cfg, plan, talk.tokenizer)
         plan.settle()
+        new_to_chat = talk.end_id not in base.tokenizer.stop_ids
+        if new_to_chat and 0 < plan.total_steps < 25:
+            notice(f"warning: a base model hardly learns to chat in {plan.total_steps} steps. Raise --epochs")
         if cfg.dry_run:
             return
 
         model = build_model(blueprint, cfg, world)
         if talk.gallery:
             model.features = talk.gallery.features(world.device, cfg.cache_dir)
-        if talk.end_id not in base.tokenizer.stop_ids:
+        if new_to_chat:
             # A base model has learnt never to write the end of a turn, but it knows how a text ends.
             copy_token(model, base.tokenizer.eos_id, talk.end_id)
         train(cfg, world, plan, model, data, objective)

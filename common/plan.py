@@ -138,6 +138,7 @@ class Plan:
         shape = f"{len(sharding.blocks(self.model))} layers of width {config.dim}, context {config.seq_len:,}"
         shape += f", {config.experts_per_token} of {config.n_experts} experts" if config.n_experts else ""
         length = f"{cfg.max_minutes:g} minutes" if cfg.max_minutes else f"{self.total_steps:,} steps"
+        length += f" ({self.total_steps * cfg.batch_size / len(self.data):,.1f} epochs)" * (not cfg.max_minutes)
         rate = f"{cfg.optimizer} at {self.optimizer.peak_lr:.3g}, {cfg.schedule} schedule"
         say(f"tokenizer: {self.data.tokenizer}")
         say(f"model:     {self.parameters:,} parameters{trained}, {shape}")

@@ -97,6 +97,8 @@ class Run:
         return resume, False, _badness(files.read_json(score) if score.exists() else {})
 
     def _on_signal(self, number: int, frame: object) -> None:
+        if not self._signal and self.world.is_main:  # `print` must not be entered twice
+            os.write(2, b"\nstopping: the step ends first, and the run is saved\n")
         self._signal = number
 
     def add(self, **figures: Tensor) -> None:

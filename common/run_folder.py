@@ -127,7 +127,8 @@ class RunFolder:
             raise UserError(f"{self.path} holds a run with init_from={was}, not {is_now}. {OVERWRITE}")
         if old["data_fingerprint"] != new["data_fingerprint"]:
             was, is_now = (f"{meta['data_name']} (fingerprint {meta['data_fingerprint']})" for meta in (old, new))
-            raise UserError(f"{self.path} holds a run on other data or tokens: {was}, not {is_now}. {OVERWRITE}")
+            how = f"{was}, not {is_now}" if old["data_name"] != new["data_name"] else f"{was} has changed to {is_now}"
+            raise UserError(f"{self.path} holds a run on other data or tokens: {how}. {OVERWRITE}")
 
     def _grows(self, old: dict[str, Any], new: dict[str, Any]) -> bool:
         (before, old_unit), (now, unit) = old["length"], new["length"]

@@ -63,7 +63,7 @@ class RunSettings(SamplingSettings, ScaleSettings, LoraSettings, ScheduleSetting
         *("compile", "activation_checkpointing", "peak_tflops", "image_dir"),
         *("log_every", "eval_every", "save_every", "save_minutes", "keep_last", "tensorboard", "sample_prompts"),
         *("out_dir", "overwrite", "cache_dir", "check_disk", "preview", "report", "extra_meta", "choose"),
-        *("max_steps", "epochs", "max_minutes", "data", "val_data", "tokenizer", "init_from"),
+        *("max_steps", "epochs", "max_minutes", "min_steps", "data", "val_data", "tokenizer", "init_from"),
     }
 
     def __post_init__(self) -> None:
@@ -80,7 +80,9 @@ class RunSettings(SamplingSettings, ScaleSettings, LoraSettings, ScheduleSetting
 
     def total_steps(self, examples: int) -> int:
         """0 under max_minutes, where only the run itself can tell."""
-        return self.max_steps or math.ceil(round((self.epochs or 0) * examples / self.batch_size, 6))
+        if self.epochs:
+            return max(self.min_steps, math.ceil(round(self.epochs * examples / self.batch_size, 6)))
+        return self.max_steps or 0
 
 
 @dataclass(kw_only=True)

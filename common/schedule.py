@@ -15,6 +15,7 @@ class ScheduleSettings(BaseSettings):
     max_steps: int | None = 1000  # length in optimizer steps; of the three lengths, the last one given wins
     epochs: float | None = None  # length in passes over the data
     max_minutes: float | None = None  # length in minutes of training
+    min_steps: int = 0  # lengthen a run in epochs to this, for little data; giving epochs later turns it off
     schedule: ScheduleName = "cosine"  # wsd: stable, then a linear decay
     warmup_steps: int | None = 20  # steps of warm-up: linear or, for one_cycle, half a cosine
     warmup_ratio: float | None = None  # warm-up as a share of the run, in place of warmup_steps
@@ -24,6 +25,7 @@ class ScheduleSettings(BaseSettings):
     restart_multiplier: float = 1.0  # cosine: each period is this many times the one before
 
     ONE_OF: ClassVar = [("max_steps", "epochs", "max_minutes"), ("warmup_steps", "warmup_ratio")]
+    RESETS: ClassVar = {"epochs": "min_steps"}
     LIMITS: ClassVar[dict] = {
         "warmup_ratio": (0, 1),
         "min_lr_ratio": (0, 1),

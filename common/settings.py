@@ -2,6 +2,7 @@
 
 The comment after a field is its help text. A settings class may also declare, as class variables:
   ONE_OF = [("a", "b")]           setting one of a group clears the others
+  RESETS = {"a": "b"}             setting a puts b back to its default
   LIMITS = {"a": (low, high)}     inclusive bounds; a number without any must not be negative
 """
 
@@ -76,6 +77,7 @@ def parse(settings: type[S], arguments: list[str]) -> S:
                 raise UserError(f"{origin}: {name} must be {allowed}, not {number}")
         if value is not None:
             values.update({other: None for group in groups if name in group for other in group})
+        values.pop(getattr(settings, "RESETS", {}).get(name), None)
         values[name] = value
     cfg = settings(**values)
     cfg.config_files, cfg.given = files, set(values)

@@ -11,8 +11,6 @@ out_dir = "out/auto"
 max_minutes = 2
 
 val_tokens = 100_000
-log_every = 50
-eval_every = 500
 save_every = 0
 save_minutes = 1
 
@@ -21,11 +19,11 @@ _TOKENS_PER_WEIGHT = 4
 _MAX_EPOCHS = 12
 
 
-def _shape(dim, wide_script, given):
-    """Chinese needs thousands of tokens for its characters alone."""
-    vocab_size = min(32768, 256 * round(dim / 6))
+def _shape(dim, size, wide_script, given):
+    """Chinese needs thousands of tokens for its characters alone, but a short text cannot teach many."""
+    vocab_size = min(32768, max(256 * round(dim / 6), 4096 * wide_script))
     shape = {
-        "vocab_size": max(vocab_size, 4096) if wide_script else vocab_size,
+        "vocab_size": min(vocab_size, 256 * max(2, round(size / 20_000))),
         "dim": dim,
         "n_layer": max(2, round(0.4 * dim**0.5 - 1.5)),
         "n_head": max(2, dim // 64),
@@ -46,17 +44,22 @@ def choose(flops, size, bytes_per_character, given):
     def affordable(shape):  # tokens: a step reaches about 45% of the peak, at 6 FLOPs for each weight
         return 0.45 * flops / (6 * _weights(shape))
 
-    shapes = [_shape(given.get("dim", dim), bytes_per_character > 2, given) for dim in _WIDTHS]
+    shapes = [_shape(given.get("dim", dim), size, bytes_per_character > 2, given) for dim in _WIDTHS]
     fitting = [x for x in shapes if _weights(x) <= min(affordable(x) / _TOKENS_PER_WEIGHT, text_tokens)]
     shape = fitting[-1] if fitting else shapes[0]
     tokens = min(affordable(shape), _MAX_EPOCHS * text_tokens)
     batch_size = given.get("batch_size") or max(2, round(max(tokens**0.5, tokens / 20_000) / shape["seq_len"]))
+    epoch = text_tokens / batch_size / shape["seq_len"]  # steps
+    max_steps = math.ceil(_MAX_EPOCHS * epoch) if tokens < affordable(shape) else None
     return shape | {
         "short_fraction": 0 if shape["seq_len"] % 4 else 0.3,
         "rope_theta": 4.0 * shape["seq_len"],
         "batch_size": batch_size,
         "schedule": "wsd",
         "warmup_steps": max(5, round(tokens**0.5 / 400)),
-        "weight_decay": round(0.01 * max(1, tokens / text_tokens), 3),  # text that comes again is learnt by heart
-        "max_steps": math.ceil(tokens / batch_size / shape["seq_len"]) if tokens < affordable(shape) else None,
+        # At Muon's default rate, the weights then forget a step within an epoch, and so learn no text by heart.
+        "weight_decay": round(min(2, max(0.01, 3 * shape["dim"] ** 0.5 / epoch)), 3),
+        "max_steps": max_steps,
+        "eval_every": min(500, math.ceil(max_steps / 8)) if max_steps else 500,
+        "log_every": min(50, math.ceil(max_steps / 24)) if max_steps else 50,
     }

@@ -10,8 +10,9 @@ seq_len = 4096  # long enough for a list of tools; short conversations cost no m
 optimizer = "muon"
 batch_size = 32
 epochs = 3
+min_steps = 200  # a few dozen conversations need many passes
 
 log_every = 25
-eval_every = 100
+eval_every = 50
 sample_prompts = ["What does os.walk do?"]
 max_new_tokens = 80

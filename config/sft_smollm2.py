@@ -1,11 +1,13 @@
 # Turn SmolLM2-135M into a chat model. Give your conversations as --data=...
 # It fits two CPU cores or any GPU; --lora_rank=16 trains adapters instead, in less memory.
+# With only a few hundred rows, start from one that chats already: --init_from=HuggingFaceTB/SmolLM2-135M-Instruct
 init_from = "HuggingFaceTB/SmolLM2-135M"
 out_dir = "out/smollm2-chat"
 
 seq_len = 2048
 batch_size = 16
 epochs = 1
+min_steps = 30  # in fewer, a base model does not learn to answer and stop
 val_fraction = 0.05
 
 log_every = 5

@@ -1,5 +1,7 @@
 """config/auto.py, on a device whose speed the test sets."""
 
+import argparse
+import inspect
 import runpy
 
 import pytest
@@ -57,3 +59,13 @@ def test_the_printed_choices_keep_the_time_and_a_run_without_results_chooses_ane
 def test_it_needs_a_time(text_file):
     with pytest.raises(UserError, match="needs --max_minutes"):
         call("pretrain", "config/auto.py", data=text_file, max_steps=5)
+
+
+def test_a_short_text_is_not_learnt_by_heart(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(auto.devices, "matmul_peak", lambda *_: 1e11)
+    (tmp_path / "notes.txt").write_text(inspect.getsource(argparse)[:25_000])
+    run = {"data": tmp_path / "notes.txt", "val_fraction": 0.2, "dtype": "float32", "device": "cpu"}
+    call("pretrain", "config/auto.py", **run, out_dir=tmp_path / "run")
+    curve = metrics(tmp_path / "run", "val_loss")
+    assert len(curve) >= 8 and curve[-1] < 1.02 * min(curve) < curve[0]
+    assert "ends before the time is up" in capsys.readouterr().out

@@ -1,5 +1,6 @@
 import copy
 import io
+from unittest.mock import Mock
 
 import pytest
 import tokenizers
@@ -109,11 +110,17 @@ def test_chat_keeps_its_cache_between_turns(chat_run, capsys, monkeypatch, tmp_p
         return original(self, inputs, cache=cache)
 
     monkeypatch.setattr(Transformer, "forward", spy)
-    monkeypatch.setattr("sys.stdin", io.StringIO("a dog\n\nthe cat\n/reset\nthe cat\n"))
+    monkeypatch.setattr("sys.stdin", io.StringIO("a dog\n\nthe cat\n/help\n/reset\nthe cat\n"))
     call("generate", init_from=chat_run, chat=True, temperature=0, max_new_tokens=10)
     replies = capsys.readouterr().out.splitlines()
     assert (replies[0], replies[-1]) == ("the sea!", "a bird.")
-    assert starts[0] == 0 < starts[2] < 8 and starts[1] > 18
+    assert len(starts) == 3 and starts[0] == 0 < starts[2] < 8 and starts[1] > 18
+
+
+def test_ctrl_c_at_the_prompt_drops_only_the_line(chat_run, monkeypatch, capsys):
+    monkeypatch.setattr("builtins.input", Mock(side_effect=[KeyboardInterrupt, "a dog", EOFError]))
+    call("generate", init_from=chat_run, chat=True, temperature=0, max_new_tokens=10)
+    assert capsys.readouterr().out == "the sea!\n"
 
 
 def test_chat_on_a_base_model_is_refused(base_run):

@@ -170,3 +170,10 @@ def test_the_default_recipe_asks_about_the_standard_library(tmp_path, base_run, 
     )
     call("sft", "config/sft.py", init_from=base_run, out_dir=tmp_path, max_steps=4, batch_size=4, log_every=1)
     assert metrics(tmp_path, "step") == [1, 2, 3, 4]
+
+
+def test_the_recipe_lengthens_a_run_on_few_rows_unless_the_user_sets_a_length(base_run, chat_file, capsys):
+    for length, steps in (({}, 200), ({"epochs": 1}, 2), ({"max_steps": 30}, 30), ({"min_steps": 0}, 6)):
+        call("sft", "config/sft.py", init_from=base_run, data=chat_file, dry_run=True, **length)
+        printed = capsys.readouterr()
+        assert f"training:  {steps} steps" in printed.out and ("hardly learns to chat" in printed.err) == (steps < 25)
