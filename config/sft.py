@@ -10,7 +10,7 @@ seq_len = 4096  # long enough for a list of tools; short conversations cost no m
 optimizer = "muon"
 batch_size = 32
 epochs = 3
-min_steps = 200  # a few dozen conversations need many passes
+min_steps = 100  # a few dozen conversations need many passes
 
 log_every = 25
 eval_every = 50
