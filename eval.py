@@ -50,6 +50,7 @@ class Settings(parallel.DeviceSettings, translation.BleuSettings, VisionSettings
     text_field: str = "text"  # the field or column that holds the text in JSON, CSV and Parquet
     seq_len: int | None = None  # tokens in a window or conversation; None: the model's context, up to 2,048
     micro_batch_size: int | None = None  # windows scored, or answers written, at once; None: 2,048 tokens, or 16
+    skip_bad_rows: bool = False  # chat and bleu: count malformed rows and go on
     max_new_tokens: int = 256
     out: str | None = None  # bleu: write each source, output and references to this JSONL file
     check_hf: bool = False  # check that transformers computes the same ids and logits from the folder

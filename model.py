@@ -221,7 +221,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tenso
         k, v = (t.repeat_interleave(H // t.size(1), dim=1) for t in (k, v))
     if q.is_cpu and q.requires_grad and torch.is_autocast_enabled("cpu"):
         # A CPU's fused kernel has a slow backward in half precision. Plain matmuls beat it while the scores are few.
-        if mask is None and T <= 512:
+        if mask is None and T <= 512 and q.dtype == torch.bfloat16:  # float16 could overflow
             hide = q.new_full((T, T), -torch.inf).triu(1).repeat(H // k.size(1), 1)  # heads that share keys go as one
             scores = torch.baddbmm(hide, q.reshape(-1, len(hide), head_dim), k.flatten(0, 1).mT, alpha=head_dim**-0.5)
             return (scores.softmax(dim=-1) @ v.flatten(0, 1)).view(q.shape).transpose(1, 2)

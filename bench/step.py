@@ -69,6 +69,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("figure", choices=["minimind", "moe", "growth", "one"])
     args, flags = parser.parse_known_args()
+    if flags and args.figure not in ("moe", "one"):
+        parser.error(f"{args.figure} takes no {flags[0]}")
     devices.tune_cpu(None, 1, frugal=False)
     if args.figure == "one":
         import resource  # POSIX only

@@ -58,7 +58,8 @@ def notice(text: str) -> None:
 
 
 def _print(text: str, stream: TextIO) -> None:
-    with tqdm.external_write_mode() if sys.stderr.isatty() else nullcontext():
+    # A pipe's reader may be gone, as `tee` is after Ctrl-C. The run must still get to save.
+    with suppress(BrokenPipeError), tqdm.external_write_mode() if sys.stderr.isatty() else nullcontext():
         print(text, file=stream, flush=True)
     log.write(text)
 

@@ -84,6 +84,8 @@ class Plan:
         normed = 2 * config.dim + (queries + keys) * config.qk_norm  # in fp32
         feed_forward = _experts(config) * (4 * config.hidden_dim + 2 * config.dim * bool(config.n_experts))
         layer = 4 * normed + width * (2 * config.dim + 2 * (queries + keys) + feed_forward)
+        if self.world.device.type == "cpu" and self.world.dtype == torch.bfloat16:  # attention keeps its probabilities
+            layer += width * config.n_head * min(self.data.longest, 512)
         if self.cfg.activation_checkpointing:
             return config.n_layer * 4 * config.dim + 2 * layer + self.extra_token_bytes
         return (config.n_layer + 1) * layer + self.extra_token_bytes

@@ -5,7 +5,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -97,8 +97,9 @@ class Run:
         return resume, False, _badness(files.read_json(score) if score.exists() else {})
 
     def _on_signal(self, number: int, frame: object) -> None:
-        if not self._signal and self.world.is_main:  # `print` must not be entered twice
-            os.write(2, b"\nstopping: the step ends first, and the run is saved\n")
+        if not self._signal and self.world.is_main:
+            with suppress(OSError):  # Ctrl-C also ends the reader of a pipe
+                os.write(2, b"\nstopping: the step ends first, and the run is saved\n")  # `print` is not re-entrant
         self._signal = number
 
     def add(self, **figures: Tensor) -> None:
@@ -209,7 +210,8 @@ class Run:
         if self.cfg.report:
             epochs = self.cfg.batch_size / len(self.data)
             course = {"total_steps": self.total_steps, "epoch": self.step * epochs}
-            self.cfg.report(row | course | {"total_epochs": self.cfg.epochs or self.total_steps * epochs})
+            asked = self.cfg.epochs if self.total_steps > self.cfg.min_steps else None
+            self.cfg.report(row | course | {"total_epochs": asked or self.total_steps * epochs})
 
     def _check_finite(self, row: dict[str, float]) -> None:
         loss, norm = row["loss"], row["grad_norm"]

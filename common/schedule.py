@@ -15,7 +15,7 @@ class ScheduleSettings(BaseSettings):
     max_steps: int | None = 1000  # length in optimizer steps; of the three lengths, the last one given wins
     epochs: float | None = None  # length in passes over the data
     max_minutes: float | None = None  # length in minutes of training
-    min_steps: int = 0  # lengthen a run in epochs to this, for little data; giving epochs later turns it off
+    min_steps: int = 0  # lengthen a run in epochs to this, for little data; your epochs turn off a recipe's
     schedule: ScheduleName = "cosine"  # wsd: stable, then a linear decay
     warmup_steps: int | None = 20  # steps of warm-up: linear or, for one_cycle, half a cosine
     warmup_ratio: float | None = None  # warm-up as a share of the run, in place of warmup_steps

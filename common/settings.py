@@ -2,7 +2,7 @@
 
 The comment after a field is its help text. A settings class may also declare, as class variables:
   ONE_OF = [("a", "b")]           setting one of a group clears the others
-  RESETS = {"a": "b"}             setting a puts b back to its default
+  RESETS = {"a": "b"}             setting a undoes the b of an earlier config file
   LIMITS = {"a": (low, high)}     inclusive bounds; a number without any must not be negative
 """
 
@@ -64,6 +64,7 @@ def parse(settings: type[S], arguments: list[str]) -> S:
     groups = [group for base in settings.__mro__ for group in vars(base).get("ONE_OF", [])]
     limits = {name: pair for base in settings.__mro__ for name, pair in vars(base).get("LIMITS", {}).items()}
     values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
     files: list[Path] = []
     for origin, name, readings in _assignments(arguments, kinds, files):
         if name not in kinds:
@@ -77,8 +78,9 @@ def parse(settings: type[S], arguments: list[str]) -> S:
                 raise UserError(f"{origin}: {name} must be {allowed}, not {number}")
         if value is not None:
             values.update({other: None for group in groups if name in group for other in group})
-        values.pop(getattr(settings, "RESETS", {}).get(name), None)
-        values[name] = value
+        if origins.get(stale := getattr(settings, "RESETS", {}).get(name, ""), origin) != origin:
+            values.pop(stale, None)
+        values[name], origins[name] = value, origin
     cfg = settings(**values)
     cfg.config_files, cfg.given = files, set(values)
     return cfg

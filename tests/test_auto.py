@@ -1,7 +1,6 @@
 """config/auto.py, on a device whose speed the test sets."""
 
-import argparse
-import inspect
+import random
 import runpy
 
 import pytest
@@ -61,9 +60,16 @@ def test_it_needs_a_time(text_file):
         call("pretrain", "config/auto.py", data=text_file, max_steps=5)
 
 
+def random_prose(characters):
+    """Words by Zipf's law, in no order: past their frequencies, there is only the text itself to learn."""
+    rng = random.Random(0)
+    words = ["".join(rng.choices("etaoinshrdlu", k=rng.randint(2, 8))) for _ in range(2000)]
+    return " ".join(rng.choices(words, [1 / rank for rank in range(1, 2001)], k=characters))[:characters]
+
+
 def test_a_short_text_is_not_learnt_by_heart(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(auto.devices, "matmul_peak", lambda *_: 1e11)
-    (tmp_path / "notes.txt").write_text(inspect.getsource(argparse)[:25_000])
+    (tmp_path / "notes.txt").write_text(random_prose(25_000))
     run = {"data": tmp_path / "notes.txt", "val_fraction": 0.2, "dtype": "float32", "device": "cpu"}
     call("pretrain", "config/auto.py", **run, out_dir=tmp_path / "run")
     curve = metrics(tmp_path / "run", "val_loss")

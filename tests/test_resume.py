@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import TINY_RUN, call, metrics, weights_bytes
+from helpers import TINY_RUN, call, launch, metrics, weights_bytes
 from safetensors.torch import load_file
 
 import model
@@ -139,6 +139,20 @@ def test_a_signal_ends_the_step_saves_and_exits(train, tmp_path, number):
         train()
     assert stop.value.code == 128 + number and RunFolder(tmp_path / "run").checkpoint_steps() == [4, 6]
     assert_same_run(train(), train("unbroken"))
+
+
+def test_ctrl_c_saves_a_run_whose_output_pipe_it_broke(tmp_path, text_file):
+    (config := tmp_path / "interrupt.py").write_text(
+        "import os, signal\n"
+        "def report(row):\n"
+        "    if row['step'] == 2:\n"
+        "        reader, writer = os.pipe()\n"
+        "        os.close(reader), os.dup2(writer, 1), os.dup2(writer, 2)\n"
+        "    if row['step'] == 3:\n"
+        "        signal.raise_signal(signal.SIGINT)\n"
+    )
+    launch("pretrain", config, **TINY_RUN | {"save_every": 0}, data=text_file, out_dir=tmp_path / "run", check=False)
+    assert RunFolder(tmp_path / "run").checkpoint_steps() == [4]
 
 
 def poison(monkeypatch, calls):

@@ -173,7 +173,7 @@ def test_the_default_recipe_asks_about_the_standard_library(tmp_path, base_run, 
 
 
 def test_the_recipe_lengthens_a_run_on_few_rows_unless_the_user_sets_a_length(base_run, chat_file, capsys):
-    for length, steps in (({}, 100), ({"epochs": 1}, 2), ({"max_steps": 30}, 30), ({"min_steps": 0}, 6)):
+    for length, steps in (({}, 100), ({"epochs": 1}, 2), ({"max_steps": 30}, 30), ({"min_steps": 9, "epochs": 1}, 9)):
         call("sft", "config/sft.py", init_from=base_run, data=chat_file, dry_run=True, **length)
         printed = capsys.readouterr()
         assert f"training:  {steps} steps" in printed.out and ("hardly learns to chat" in printed.err) == (steps < 25)
