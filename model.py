@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 IGNORE = -100  # a target that adds nothing to the loss
 MAX_LOGITS = 3 * 2**25  # alive at once in the loss, with copies, so that the vocabulary does not set the memory
 WIDE_CPU = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+BLAS_ROWS = 2 if "Intel" in torch.cpu.get_capabilities().get("cpu_name", "") else 0  # there MKL is fast on so few
 # Figures of N tokens, (N) or (N, k), from their logits (N, V), their targets, and their places in the flat batch.
 Measure = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -150,7 +151,7 @@ def cast_once(x: Tensor) -> Tensor:
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         weight, width, height = self.weight, self.in_features, self.out_features
-        few_rows = x.is_cpu and not torch.is_grad_enabled() and 0 < x.numel() <= 64 * width
+        few_rows = x.is_cpu and not torch.is_grad_enabled() and BLAS_ROWS * width < x.numel() <= 64 * width
         if not few_rows or height % 32 or weight.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
             return F.linear(x, weight, self.bias)
         # BLAS is slow on the few rows of decoding, where it spends its time on repacking the weight.

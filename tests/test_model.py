@@ -120,6 +120,7 @@ def test_the_fast_loss_is_exact_where_a_probability_underflows():
 @pytest.mark.parametrize("wide", sorted({False, model_file.WIDE_CPU}))
 def test_the_kernels_for_few_rows_give_the_plain_product(monkeypatch, rows, wide):
     monkeypatch.setattr(model_file, "WIDE_CPU", wide)
+    monkeypatch.setattr(model_file, "BLAS_ROWS", 0)
     layer, x = model_file.Linear(48, 96), torch.randn(rows, 3, 48)[:, -1:]
     with torch.no_grad():
         torch.testing.assert_close(layer(x), x @ layer.weight.T + layer.bias)
