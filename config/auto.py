@@ -15,7 +15,7 @@ save_every = 0
 save_minutes = 1
 
 _WIDTHS = (48, 64, 80, 96, 112, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
-_TOKENS_PER_WEIGHT = 4
+_TOKENS_PER_WEIGHT = 3
 _MAX_EPOCHS = 12
 
 
@@ -28,7 +28,7 @@ def _shape(dim, size, wide_script, given):
         "n_layer": max(2, round(0.4 * dim**0.5 - 1.5)),
         "n_head": max(2, dim // 64),
         "hidden_dim": 2 * dim if dim < 256 else 64 * math.ceil(dim / 24),
-        "seq_len": min(2048, 2 ** round(math.log2(max(128, 1.5 * dim)))),
+        "seq_len": min(2048, 2 ** round(math.log2(max(128, 1.25 * dim)))),
     }
     return {name: given.get(name) or value for name, value in shape.items()}
 
@@ -41,14 +41,14 @@ def choose(flops, size, bytes_per_character, given):
     """From the budget at the matmul peak, the bytes of the text and of one character, and the user's settings."""
     text_tokens = size / 3.2
 
-    def affordable(shape):  # tokens: a step reaches about 45% of the peak, at 6 FLOPs for each weight
-        return 0.45 * flops / (6 * _weights(shape))
+    def affordable(shape):  # tokens: a step reaches about 65% of the peak, at 6 FLOPs for each weight
+        return 0.65 * flops / (6 * _weights(shape))
 
     shapes = [_shape(given.get("dim", dim), size, bytes_per_character > 2, given) for dim in _WIDTHS]
     fitting = [x for x in shapes if _weights(x) <= min(affordable(x) / _TOKENS_PER_WEIGHT, text_tokens)]
     shape = fitting[-1] if fitting else shapes[0]
     tokens = min(affordable(shape), _MAX_EPOCHS * text_tokens)
-    batch_size = given.get("batch_size") or max(2, round(max(tokens**0.5, tokens / 20_000) / shape["seq_len"]))
+    batch_size = given.get("batch_size") or max(2, round(max(1.4 * tokens**0.5, tokens / 20_000) / shape["seq_len"]))
     epoch = text_tokens / batch_size / shape["seq_len"]  # steps
     max_steps = math.ceil(_MAX_EPOCHS * epoch) if tokens < affordable(shape) else None
     return shape | {
