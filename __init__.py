@@ -20,7 +20,7 @@ def load(name: Any, device: str = "auto", dtype: str | None = None, quantize: st
     The result has `.model`, `.tokenizer` and `.generate(prompts, **sampling)`. `dtype` is float32, bfloat16 or
     float16; by default, float32 on a CPU and half precision on a GPU. `quantize="nf4"` holds the weights in 4 bits.
     """
-    return importlib.import_module(f"{__name__}.common.loaded").Loaded(str(name), device, dtype, quantize)
+    return importlib.import_module(f"{__name__}.common.inference.loaded").Loaded(str(name), device, dtype, quantize)
 
 
 def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> ModuleType:

@@ -19,7 +19,7 @@ def scripts() -> list[str]:
 
 
 def init(target: Path) -> None:
-    sources = [*ROOT.glob("[!_]*.py"), *ROOT.glob("common/*.py"), *ROOT.glob("config/*.py")]
+    sources = [*ROOT.glob("[!_]*.py"), *ROOT.glob("common/**/*.py"), *ROOT.glob("config/*.py")]
     copies = {source: target / source.relative_to(ROOT) for source in sources}
     if taken := [copy for copy in copies.values() if copy.exists() or copy.is_symlink()]:
         raise FileExistsError(f"{taken[0]} exists already. Choose another folder")

@@ -1,4 +1,4 @@
-"""What a step trains on: windows over memory-mapped token files, packed conversations, or preference pairs."""
+"""What pretraining trains on: windows over memory-mapped token files."""
 
 import bisect
 import itertools
@@ -10,16 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from common import example_cache, files, id_rows
-from common.batching import Batch, hold_out, micro_batches, mixed, of_step, places, shuffled
-from common.cache import CacheSettings
-from common.chat import Chat, adopt_system
+from common import files
+from common.batching import Batch, micro_batches, mixed, places, shuffled
 from common.console import UserError
-from common.examples import Examples, ExampleSettings
-from common.packing import PackSettings, lay_out
 from common.parallel import World
-from common.rows import RowSettings, name_of, repeatable, validation_of
 from common.sources import Source, Span, check_ids, open_sources
+from common.tables import id_rows
 from common.tokenizer import Tokenizer
 from model import IGNORE
 
@@ -156,53 +152,3 @@ def open_corpus(cfg: Any, tokenizer: Tokenizer | None) -> Corpus:
         return id_rows.for_training(cfg, tokenizer)
     sources, tokenizer = open_sources(cfg, tokenizer)
     return Mixture(sources, tokenizer, cfg.seq_len, cfg.seed if cfg.shuffle else None)
-
-
-@dataclass(kw_only=True)
-class ConversationSettings(ExampleSettings, PackSettings, RowSettings, CacheSettings):
-    pass
-
-
-class Conversations:
-    """Conversations or preference pairs, split into training and validation. Each epoch has a new order."""
-
-    def __init__(self, cfg: ConversationSettings, chat: Chat, seed: int, kind: type[Examples] = Examples) -> None:
-        self.cfg, self.seed, self.tokenizer, self.name = cfg, seed, chat.tokenizer, name_of(cfg.data)
-        self._val_rows = repeatable(cfg, cfg.data, "train")
-        self.examples = self.val_examples = example_cache.read(kind, self._val_rows, cfg.data, "train", chat, cfg)
-        adopt_system(chat, cfg, self.examples.systems)
-        val_data = validation_of(cfg)
-        # A row may give several examples, which must not be split between training and validation.
-        rows = np.unique(self.examples.row_numbers)
-        _, held_out = hold_out(len(rows), 0 if val_data else cfg.val_fraction)
-        is_held_out = np.isin(self.examples.row_numbers, rows[held_out])
-        self.train, self.val = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
-        if val_data:
-            self._val_rows = repeatable(cfg, val_data, "validation")
-            self.val_examples = example_cache.read(kind, self._val_rows, val_data, "validation", chat, cfg)
-            self.val = np.arange(len(self.val_examples))
-        sizes = self.examples.lengths.reshape(len(self.examples), -1).sum(axis=1)
-        self.longest, self.mean_tokens = int(sizes.max()), float(sizes.mean())
-        parts = [self.examples.fingerprint, self.val_examples.fingerprint, self.tokenizer.fingerprint]
-        self.fingerprint = files.digest([*parts, chat.template.source, chat.gallery and chat.gallery.digests])
-
-    def __len__(self) -> int:
-        return len(self.train)
-
-    def held_out_rows(self) -> Iterator[Any]:
-        numbers = set(self.val_examples.row_numbers[self.val].tolist())
-        rows = itertools.islice(self._val_rows(), max(numbers, default=-1) + 1)
-        yield from (row.value for number, row in enumerate(rows) if number in numbers)
-
-    def report(self) -> str:
-        reports = dict.fromkeys(examples.report() for examples in (self.examples, self.val_examples))
-        return "\n".join([*reports, f"{len(self.train):,} examples to train on, {len(self.val):,} to validate on"])
-
-    def batches(self, step: int, batch_size: int, world: World) -> list[Batch]:
-        """This process's micro-batches for a step, which counts from 1."""
-        indices = of_step(self.train, step, batch_size, self.seed)
-        return list(lay_out([self.examples[index] for index in indices], self.cfg, world))
-
-    def val_batches(self, world: World) -> Iterator[Batch]:
-        for start in range(0, len(self.val), 256):
-            yield from lay_out([self.val_examples[index] for index in self.val[start : start + 256]], self.cfg, world)

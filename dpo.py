@@ -13,23 +13,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common import chat, parallel, tensors
+from common import parallel, tensors
 from common.batching import of_step
 from common.build import Blueprint, build_model, find_base, settings_for_base
+from common.chat import chat
+from common.chat.dataset import Conversations, ConversationSettings
+from common.chat.examples import Examples, Pairs
+from common.chat.packing import measure_all
+from common.chat.templates import TemplateSettings
+from common.chat.tuning import TuneSettings
+from common.cli import launch
 from common.console import UserError, progress, say
-from common.examples import Examples, Pairs
 from common.losses import add_up
 from common.optim import clip_and_step, make_optimizer
-from common.packing import measure_all
 from common.parallel import World
 from common.plan import Plan
 from common.run import Run
-from common.run_settings import TuneSettings
 from common.sampling import Samples
 from common.schedule import lr_factor
-from common.settings import launch
-from common.templates import TemplateSettings
-from dataset import Conversations, ConversationSettings
 from model import Transformer, nll
 
 
@@ -166,7 +167,7 @@ def main(cfg: Settings) -> None:
             return
         blueprint = Blueprint.of(base, int(data.examples.lengths.max()))
         plan = Plan(blueprint, cfg, world, data)
-        cfg.update(plan.fit())  # the micro-batch size, and what else the memory calls for
+        plan.settle()  # the micro-batch size, and what else the memory calls for
         if not cfg.dry_run:
             train(cfg, world, plan, build_model(blueprint, cfg, world), data)
 

@@ -21,42 +21,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common import (
-    chat,
-    held_out,
-    hf,
-    id_rows,
-    model_check,
-    parallel,
-    records,
-    rewards,
-    scored_rows,
-    tasks,
-    translation,
-)
-from common.answer_scores import score_answers
-from common.answers import Answerer
+from common import hf, model_check, parallel
 from common.batching import Batch
+from common.chat import chat
+from common.chat.conversations import FieldSettings, lowered
+from common.chat.examples import Examples, ExampleSettings, Pairs, Tally
+from common.chat.images import Gallery, VisionSettings, with_vision
+from common.chat.packing import PackSettings, Tokens, measure_all
+from common.chat.templates import TemplateSettings
+from common.cli import launch
 from common.console import UserError, notice, progress, say
-from common.conversations import FieldSettings, lowered
-from common.episodes import ToolUse
-from common.eval_inputs import data_of_run, detect_task, for_base, with_data
-from common.examples import Examples, ExampleSettings, Pairs, Tally
-from common.file_settings import FileSettings
-from common.hf_check import compare_with_transformers
-from common.images import Gallery, VisionSettings, with_vision
-from common.nf4 import QuantizeSettings
-from common.packing import PackSettings, Tokens, measure_all
+from common.evals import held_out, scored_rows, tasks
+from common.evals.answer_scores import score_answers
+from common.evals.eval_inputs import data_of_run, detect_task, for_base, with_data
+from common.evals.hf_check import compare_with_transformers
+from common.inference import translation
+from common.inference.answers import Answerer
+from common.inference.episodes import ToolUse
+from common.inference.text_pairs import read_pairs
+from common.inference.tools import ToolSettings
 from common.parallel import World, evaluating
-from common.rewards import Reward
-from common.rows import RowSource, name_of, rows_for
+from common.rl import rewards
+from common.rl.rewards import Reward
 from common.scoring import score
-from common.settings import launch
-from common.sources import SourceSettings, open_sources
-from common.templates import TemplateSettings
-from common.text_pairs import read_pairs
+from common.settings import DeviceSettings, FileSettings, QuantizeSettings, SourceSettings
+from common.sources import open_sources
+from common.tables import id_rows, records
+from common.tables.rows import RowSource, name_of, rows_for
 from common.tokenizer import Tokenizer
-from common.tools import ToolSettings
 from dataset import Windows
 from model import IGNORE, nll
 from model_t5 import T5
@@ -67,7 +59,7 @@ _Task = Literal["auto", "text", "ids", "chat", "preference", "choice", "last_wor
 
 @dataclass(kw_only=True)
 class Settings(
-    parallel.DeviceSettings,
+    DeviceSettings,
     translation.BleuSettings,
     VisionSettings,
     ToolSettings,
@@ -102,8 +94,8 @@ class Settings(
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.metric = self.metric or rewards.combined(self.reward, self.reward_weights)
-        self.out = self.out and str(Path(self.out).expanduser())
+        self.derive(metric=self.metric or rewards.combined(self.reward, self.reward_weights))
+        self.derive(out=self.out and str(Path(self.out).expanduser()))
 
 
 @dataclass

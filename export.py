@@ -20,10 +20,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from common import chat, exported, files, hf, hf_config, llama_cpp, ollama, reference, tensors
+from common import files, hf, hf_config, tensors
+from common.chat import chat
+from common.cli import launch
 from common.console import UserError, notice, progress, say
+from common.edits import reference
+from common.export import exported, llama_cpp, ollama
 from common.outcome import shell_line
-from common.settings import BaseSettings, launch
+from common.settings import BaseSettings
 from common.tokenizer import WORD_PATTERN, Tokenizer
 from common.vocabulary import GPT2_PATTERN
 from model import ModelConfig, rope_frequencies

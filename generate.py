@@ -18,22 +18,24 @@ from typing import Any, ClassVar
 
 import torch
 
-from common import bulk, chat, held_out, hf, model_check, parallel
-from common.answers import Answerer
+from common import hf, model_check, parallel
+from common.chat import chat
+from common.chat.conversations import Conversation, FieldSettings, opening, user_turn
+from common.chat.images import Gallery, VisionSettings, with_vision
+from common.chat.templates import TemplateSettings
+from common.cli import launch
 from common.console import UserError, notice, printable
-from common.conversations import Conversation, FieldSettings, opening, user_turn
-from common.episodes import ToolUse
-from common.file_settings import FileSettings
-from common.images import Gallery, VisionSettings, with_vision
-from common.nf4 import QuantizeSettings
-from common.records import valid_text
-from common.rows import RowSource
+from common.evals import held_out
+from common.inference import bulk
+from common.inference.answers import Answerer
+from common.inference.episodes import ToolUse
+from common.inference.tools import ToolSettings
+from common.inference.translation import BeamSettings, encode_sources, translate
 from common.sampling import complete, encode_prompt, generate, stream_text
-from common.settings import launch
-from common.templates import TemplateSettings
+from common.settings import DeviceSettings, FileSettings, QuantizeSettings
+from common.tables.records import valid_text
+from common.tables.rows import RowSource
 from common.tokenizer import Tokenizer
-from common.tools import ToolSettings
-from common.translation import BeamSettings, encode_sources, translate
 from model import KVCache
 from model_t5 import T5
 
@@ -42,7 +44,7 @@ CHAT_HELP = "/reset forgets the conversation; Ctrl-C drops a line or ends a repl
 
 @dataclass(kw_only=True)
 class Settings(
-    parallel.DeviceSettings,
+    DeviceSettings,
     BeamSettings,
     VisionSettings,
     ToolSettings,
@@ -73,7 +75,7 @@ class Settings(
         super().__post_init__()
         if self.prompts and not self.data and all(map(os.path.isfile, self.prompts)):
             notice(f"reading the prompts in {', '.join(self.prompts)}")
-            self.data, self.prompts = self.prompts, []
+            self.derive(data=self.prompts, prompts=[])
         if os.path.isfile(self.prompt):
             notice(f"warning: the prompt is the name of a file. --data={self.prompt} answers the prompts in it")
         if self.data and (self.prompt or self.prompts or self.chat or self.image):

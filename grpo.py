@@ -14,21 +14,22 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from common import hf, lora, parallel
+from common import hf, parallel
 from common.batching import Batch
 from common.build import Blueprint, build_model, find_base, frozen_model, reference_model, settings_for_base
+from common.cli import launch
 from common.console import UserError, notice, say
+from common.lora import lora
 from common.losses import add_up
 from common.objective import find_teacher
 from common.optim import clip_and_step, make_optimizer
 from common.parallel import World
 from common.plan import Plan
-from common.rollouts import Prompts, Rollout, RolloutSettings, clipped_loss
+from common.rl.rollouts import Prompts, Rollout, RolloutSettings, clipped_loss
+from common.rl.stalls import Stall
 from common.run import Run
 from common.sampling import Samples
 from common.schedule import lr_factor
-from common.settings import launch
-from common.stalls import Stall
 from model import Transformer
 
 
@@ -170,7 +171,7 @@ def main(cfg: Settings) -> None:
         if cfg.kl_coef and not cfg.lora_rank:
             plan.add_frozen_model(base.config)
         teacher = find_teacher(cfg.teacher, plan, base.tokenizer) if cfg.teacher else None
-        cfg.update(plan.fit(copies=cfg.group_size))  # the micro-batch size, and what else the memory calls for
+        plan.settle(copies=cfg.group_size)  # the micro-batch size, and what else the memory calls for
         if cfg.updates_per_rollout == 1 and cfg.given & {"clip_low", "clip_high"}:
             notice("warning: clipping has no effect with updates_per_rollout=1, where every ratio is 1")
         if cfg.dry_run:

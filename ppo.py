@@ -15,22 +15,23 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from common import hf, lora, parallel
+from common import hf, parallel
 from common.batching import shuffled
 from common.build import Blueprint, build_model, find_base, reference_model, settings_for_base
 from common.checkpoint import Learner
+from common.cli import launch
 from common.console import UserError, say
-from common.critic import Critic
+from common.lora import lora
 from common.losses import add_up
 from common.optim import clip_and_step, make_optimizer
 from common.parallel import World
 from common.plan import Plan
-from common.rollouts import Prompts, RolloutSettings, clipped_loss
+from common.rl.critic import Critic
+from common.rl.rollouts import Prompts, RolloutSettings, clipped_loss
+from common.rl.stalls import Stall
 from common.run import Run
 from common.sampling import Samples
 from common.schedule import lr_factor
-from common.settings import launch
-from common.stalls import Stall
 from model import Transformer
 
 
@@ -164,7 +165,7 @@ def main(cfg: Settings) -> None:
         plan.add_critic()
         if not cfg.lora_rank:
             plan.add_frozen_model(base.config)
-        cfg.update(plan.fit())  # the micro-batch size, and what else the memory calls for
+        plan.settle()  # the micro-batch size, and what else the memory calls for
         if cfg.dry_run:
             return
         model = build_model(blueprint, cfg, world)

@@ -13,12 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common import files, prepare, unlisted, vocabulary
+from common.cli import launch
 from common.console import UserError, notice, say
 from common.corpus import RawText
 from common.inputs import Inputs
 from common.ledger import Ledger, locked
-from common.records import as_list
-from common.settings import launch
+from common.settings import TextSettings
+from common.tables.records import as_list
 from common.tokenizer import Tokenizer
 
 _TOKEN_FILES = ("train.bin", "val.bin", "meta.json")
@@ -26,7 +27,7 @@ _NAMES = (*_TOKEN_FILES, "tokenizer.json", "tokenizer_config.json")
 
 
 @dataclass(kw_only=True)
-class Settings(prepare.TextSettings):
+class Settings(TextSettings):
     out_dir: str = "data/prepared"  # the folder to write
     overwrite: bool = False  # move token files or a tokenizer that another tool left in out_dir to a subfolder
 

@@ -13,22 +13,22 @@ from typing import ClassVar, cast
 import torch
 
 from common import bigrams, hf, parallel
-from common.auto import ChoiceSettings, with_choices
 from common.build import Blueprint, build_model, find_base, settings_for_base
+from common.cli import launch
 from common.console import UserError, notice, say
 from common.hf_config import new_config
 from common.losses import add_up
-from common.objective import Objective, ObjectiveSettings
+from common.objective import Objective
 from common.optim import clip_and_step, make_optimizer
 from common.parallel import World
 from common.plan import Plan
+from common.recipes.auto import with_choices
 from common.run import Run
-from common.run_settings import RunSettings
 from common.sampled_softmax import SampledLoss
 from common.sampling import Samples
 from common.schedule import lr_factor
 from common.scoring import score
-from common.settings import launch
+from common.settings import ChoiceSettings, ObjectiveSettings, RunSettings
 from dataset import Corpus, Mixture, open_corpus
 from model import Architecture, Transformer
 
@@ -148,7 +148,7 @@ def main(cfg: Settings) -> None:
         say(corpus.report())
         plan = Plan(blueprint, cfg, world, corpus)
         objective = Objective(cfg, plan, corpus.tokenizer)
-        cfg.update(plan.fit())  # the micro-batch size, and what else the memory calls for
+        plan.settle()  # the micro-batch size, and what else the memory calls for
         if not cfg.dry_run:
             train(cfg, world, plan, build_model(blueprint, cfg, world), corpus, objective)
 

@@ -113,12 +113,12 @@ small() {
   train pretrain.py config/small.py "$@"
   out=$(ask_python '
 import pretrain
-from common import settings
-settings.launch(lambda cfg: print(cfg.out_dir), pretrain.Settings)' config/small.py "$@")
+from common import cli
+cli.launch(lambda cfg: print(cfg.out_dir), pretrain.Settings)' config/small.py "$@")
   "$python" "$root/generate.py" --init_from="$out" --num_samples=2
 }
 
-results() { PYTHONPATH=$root "$python" -P -m common.results "$@" | tr -d '\r'; }
+results() { PYTHONPATH=$root "$python" -P -m common.export.results "$@" | tr -d '\r'; }
 
 all() {
   local text=() chats=() minutes=7 out=out/all prompt="" overwrite=--overwrite=False argument matched
@@ -141,12 +141,13 @@ all() {
   # Reading the chats now makes a bad row fail before the pretraining, not after it.
   question=$(ask_python '
 import sft
-from common import conversations, examples, settings, transcripts
+from common import cli
+from common.chat import conversations, examples, transcripts
 def main(cfg):
     rows = (transcripts.as_turns(row, cfg) for row in examples.rows_of(cfg.data))
     turns = (turn for row in rows for turn in conversations.parse(row, cfg).messages)
     print(*[turn["content"][:500] for turn in turns if turn["role"] == "user"][:1])
-settings.launch(main, sft.Settings)' config/sft.py ${chats[@]+"${chats[@]}"})
+cli.launch(main, sft.Settings)' config/sft.py ${chats[@]+"${chats[@]}"})
   prompt=${prompt:-$question}
 
   results check "$out" ${text[@]+"${text[@]}"} ${chats[@]+"${chats[@]}"}

@@ -14,20 +14,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common import hf, parallel, translation
+from common import hf, parallel
 from common.batching import ByLength, micro_batches
 from common.build import Blueprint, build_model, find_base, settings_for_base
+from common.cli import launch
 from common.console import UserError, say
-from common.optim import OptimizerName, clip_and_step, make_optimizer
+from common.inference import translation
+from common.inference.text_pairs import PairSettings, TextPairs
+from common.inference.translation import BleuSettings, pair_batch
+from common.optim import clip_and_step, make_optimizer
 from common.parallel import World
 from common.plan import Plan
-from common.rows import validation_of
 from common.run import Run
-from common.run_settings import RunSettings
-from common.schedule import ScheduleName, lr_factor
-from common.settings import launch
-from common.text_pairs import PairSettings, TextPairs
-from common.translation import BleuSettings, pair_batch
+from common.schedule import lr_factor
+from common.settings import RunSettings, ScheduleName
+from common.tables.rows import validation_of
 from model_t5 import T5, T5Config
 
 
@@ -46,7 +47,7 @@ class Shape:
 @dataclass(kw_only=True)
 class Settings(BleuSettings, RunSettings, Shape, PairSettings):
     out_dir: str = "out/seq2seq"
-    optimizer: OptimizerName = "adafactor"
+    optimizer: str = "adafactor"
     schedule: ScheduleName = "one_cycle"
     warmup_steps: int | None = None
     warmup_ratio: float | None = 0.1
@@ -62,7 +63,7 @@ class Settings(BleuSettings, RunSettings, Shape, PairSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.compile = self.compile is True  # batches change their shape at every step
+        self.derive(compile=self.compile is True)  # batches change their shape at every step
         if self.init_from and self.tokenizer:
             raise UserError(f"tokenizer={self.tokenizer}, but {self.init_from} brings its own. Set --tokenizer=None")
 
@@ -147,7 +148,7 @@ def main(cfg: Settings) -> None:
             blueprint, data = open_inputs(cfg, base)
         say(data.report())
         plan = Plan(blueprint, cfg, world, data)
-        cfg.update(plan.fit())  # the micro-batch size, and what else the memory calls for
+        plan.settle()  # the micro-batch size, and what else the memory calls for
         if not cfg.dry_run:
             train(cfg, world, plan, build_model(blueprint, cfg, world), data)
 

@@ -12,24 +12,26 @@ from typing import ClassVar
 
 import torch
 
-from common import chat, parallel
+from common import parallel
 from common.build import Blueprint, build_model, copy_token, find_base, settings_for_base
+from common.chat import chat
+from common.chat.dataset import Conversations, ConversationSettings
+from common.chat.images import Gallery, VisionSettings, with_vision
+from common.chat.markers import untrained_markers
+from common.chat.templates import TemplateSettings
+from common.chat.tuning import TuneSettings
+from common.cli import launch
 from common.console import UserError, notice, say
-from common.images import Gallery, VisionSettings, with_vision
 from common.losses import add_up
-from common.markers import untrained_markers
-from common.objective import Objective, ObjectiveSettings
+from common.objective import Objective
 from common.optim import clip_and_step, make_optimizer
 from common.parallel import World
 from common.plan import Plan
 from common.run import Run
-from common.run_settings import TuneSettings
 from common.sampling import Samples
 from common.schedule import lr_factor
 from common.scoring import score
-from common.settings import launch
-from common.templates import TemplateSettings
-from dataset import Conversations, ConversationSettings
+from common.settings import ObjectiveSettings
 from model import Transformer
 
 
@@ -46,9 +48,10 @@ class Settings(TuneSettings, ObjectiveSettings, VisionSettings, TemplateSettings
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.packing &= not callable(self.teacher)  # a function is given plain rows, one conversation each
+        if callable(self.teacher):  # a function is given plain rows, one conversation each
+            self.derive(packing=False)
         if self.projector_only:
-            self.freeze += ["model.", "lm_head"]
+            self.derive(freeze=[*self.freeze, "model.", "lm_head"])
 
 
 def train(
@@ -118,7 +121,7 @@ def main(cfg: Settings) -> None:
         blueprint = Blueprint.of(base, data.longest, markers, vocab_size=vocab_size, dropout=cfg.dropout)
         plan = Plan(blueprint, cfg, world, data)
         objective = Objective(cfg, plan, talk.tokenizer)
-        cfg.update(plan.fit())  # the micro-batch size, and what else the memory calls for
+        plan.settle()  # the micro-batch size, and what else the memory calls for
         new_to_chat = talk.end_id not in base.tokenizer.stop_ids
         if new_to_chat and 0 < plan.total_steps < 25:
             notice(f"warning: a base model hardly learns to chat in {plan.total_steps} steps. Raise --epochs")

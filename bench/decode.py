@@ -13,11 +13,13 @@ import transformers
 from paired import machine, spread
 from torch.nn.utils.rnn import pad_sequence
 
-from common import chat, hf, model_check, parallel
-from common.conversations import Conversation, FieldSettings, parse_prompt
-from common.loaded import Loaded
-from common.rows import rows_of
-from common.sampling import SamplingSettings, generate
+from common import hf, model_check, parallel
+from common.chat import chat
+from common.chat.conversations import Conversation, FieldSettings, parse_prompt
+from common.inference.loaded import Loaded
+from common.sampling import generate
+from common.settings import DeviceSettings, SamplingSettings
+from common.tables.rows import rows_of
 
 
 @torch.inference_mode()
@@ -65,7 +67,7 @@ def main() -> None:
     if args.prompts:
         batch_of_chats(args)
         return
-    with parallel.start(parallel.DeviceSettings(device="cpu", dtype="float32")) as world:
+    with parallel.start(DeviceSettings(device="cpu", dtype="float32")) as world:
         model, tokenizer = hf.load(args.model, world.device)
         model_check.speed_up(model, world)
         theirs = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)

@@ -29,9 +29,10 @@ import torch
 import torch.distributed as dist
 from paired import ROOT, machine
 
-from common import devices, files, hf, model_check, parallel, settings, stdlib
+from common import cli, devices, files, hf, model_check, parallel, stdlib
 from common.memory import GB, RUNTIME
-from common.sampling import SamplingSettings, complete, generate
+from common.sampling import complete, generate
+from common.settings import DeviceSettings, SamplingSettings
 from common.tokenizer import Tokenizer
 from model import ModelConfig
 
@@ -61,7 +62,7 @@ def call(script: str, *configs: str, **values: Any) -> str:
     module = importlib.import_module(script)
     functions = {name: value for name, value in values.items() if callable(value)}
     flags = [f"--{name}={value}" for name, value in values.items() if name not in functions]
-    cfg = settings.parse(module.Settings, [*configs, *flags])
+    cfg = cli.parse(module.Settings, [*configs, *flags])
     vars(cfg).update(functions)  # a command line cannot give these
     torch.set_float32_matmul_precision("highest")  # an earlier run in half precision has lowered it
     output = _Tee()
@@ -264,7 +265,7 @@ class Jobs:
     @contextmanager
     def _loaded(self, folder: Path, dtype: str) -> Iterator[tuple[Any, Tokenizer, torch.Generator]]:
         """A model as generate.py runs it, which writes on past its end token."""
-        cfg = settings.parse(parallel.DeviceSettings, [f"--device={self.device}", f"--dtype={dtype}"])
+        cfg = cli.parse(DeviceSettings, [f"--device={self.device}", f"--dtype={dtype}"])
         with parallel.start(cfg) as world:
             model, tokenizer = hf.load(str(folder), world.device, world.dtype)
             model_check.speed_up(model, world)
@@ -384,7 +385,7 @@ class Jobs:
     def recipe(self, config: str, compiled: bool) -> Result:
         if compiled and (problem := devices.compiler_problem(self.device)):
             raise Skip(f"torch.compile does not work here: {problem}")
-        recipe = settings.parse(importlib.import_module("pretrain").Settings, [config, f"--data={self._text()}"])
+        recipe = cli.parse(importlib.import_module("pretrain").Settings, [config, f"--data={self._text()}"])
         matmuls = files.read_json(self.scratch / "peak.json")
         # A step of the recipe would take a laptop minutes. A token of these models costs under a GFLOP.
         windows = max(4, matmuls / 1e9 / recipe.seq_len)

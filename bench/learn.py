@@ -20,8 +20,10 @@ from pathlib import Path
 import torch
 from paired import machine, timed
 
-from common import arithmetic, hf
-from common.sampling import SamplingSettings, complete
+from common import hf
+from common.recipes import arithmetic
+from common.sampling import complete
+from common.settings import SamplingSettings
 
 SEEDS = (0, 1, 2)
 

@@ -23,7 +23,7 @@ from unittest import mock
 import torch
 from paired import ROOT
 
-from common import devices, files, hf, memory, parallel, settings, vocabulary
+from common import cli, devices, files, hf, memory, parallel, vocabulary
 from common.plan import Plan
 from common.stdlib import source_files
 from model import ModelConfig
@@ -72,7 +72,7 @@ def count(job: str, kind: str, arguments: list[str]) -> str:
     script = importlib.import_module(job)
     device = pretend_gpu.KINDS[kind].device.type
     flags = [f"--device={device}", "--compile=False", "--check_model=False", "--val_fraction=0", "--max_steps=3"]
-    cfg = settings.parse(script.Settings, [*arguments, *flags])
+    cfg = cli.parse(script.Settings, [*arguments, *flags])
     accumulate = parallel.accumulate
 
     sizes = []
@@ -86,7 +86,7 @@ def count(job: str, kind: str, arguments: list[str]) -> str:
         if metrics["step"] == 2:
             raise Counted
 
-    cfg.report = stop
+    cfg = cfg.updated(report=stop)
     with (
         pretend_gpu.gpu(kind, count_bytes=True, skip_matmuls=True) as seen,
         mock.patch.object(devices, "tune_cpu"),  # beside a GPU, it would give each freed tensor back to the system

@@ -15,8 +15,9 @@ import torch
 import transformers
 from paired import machine, timed
 
-from common import chat, files, hf, hf_config, tensors
-from common.examples import Examples, ExampleSettings, rows_of
+from common import files, hf, hf_config, tensors
+from common.chat import chat
+from common.chat.examples import Examples, ExampleSettings, rows_of
 from model import ModelConfig
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

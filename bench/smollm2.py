@@ -13,10 +13,12 @@ from pathlib import Path
 import torch
 from paired import machine, timed
 
-from common import chat, hf
-from common.conversations import Conversation, FieldSettings, parse
-from common.examples import rows_of
-from common.sampling import SamplingSettings, complete
+from common import hf
+from common.chat import chat
+from common.chat.conversations import Conversation, FieldSettings, parse
+from common.chat.examples import rows_of
+from common.sampling import complete
+from common.settings import SamplingSettings
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
 

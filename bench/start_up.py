@@ -13,8 +13,8 @@ from pathlib import Path
 from paired import ROOT, followed, machine, spread, timed
 
 from common import files
-from common.conversations import FieldSettings, parse
-from common.rows import rows_of
+from common.chat.conversations import FieldSettings, parse
+from common.tables.rows import rows_of
 
 TINY = (
     "--tokenizer=HuggingFaceTB/SmolLM2-135M-Instruct --dim=32 --n_layer=1 --max_steps=1 --batch_size=1 --val_fraction=0"

@@ -13,7 +13,7 @@ import torch
 from paired import machine, spread, timed
 
 import pretrain
-from common import devices, kernels, settings
+from common import cli, devices, kernels
 from common.hf_config import new_config
 from common.optim import clip_and_step, make_optimizer
 from common.parallel import World
@@ -30,7 +30,7 @@ GROWTH = {
 
 def stepper(recipe: str, *flags: str) -> tuple[Callable[[int], float], float, int]:
     """A function that gives the mean seconds of so many steps; and a step's FLOPs and tokens."""
-    cfg = settings.parse(pretrain.Settings, [f"config/{recipe}.py", "--data=unused", "--dtype=float32", *flags])
+    cfg = cli.parse(pretrain.Settings, [f"config/{recipe}.py", "--data=unused", "--dtype=float32", *flags])
     world = World(CPU, devices.choose_dtype(cfg.dtype, CPU))
     model = Transformer(new_config(cfg, vocab_size=cfg.vocab_size, seq_len=cfg.seq_len))
     kernels.speed_up(model, world)

@@ -16,8 +16,10 @@ import torch
 import transformers
 from paired import machine, spread, timed
 
-from common import hf, model_check, parallel, translation
+from common import hf, model_check, parallel
+from common.inference import translation
 from common.parallel import World
+from common.settings import DeviceSettings
 
 
 def bleu(lines: list[str], held_out: list[str], flags: list[str]) -> None:
@@ -67,7 +69,7 @@ def main() -> None:
     if args.figure == "bleu":
         bleu(lines, held_out, flags)
         return
-    with parallel.start(parallel.DeviceSettings(device="cpu")):
+    with parallel.start(DeviceSettings(device="cpu")):
         for name in ("google-t5/t5-small", "google/flan-t5-small"):
             beams(held_out, name)
 

@@ -23,9 +23,10 @@ from typing import Any
 import torch
 from paired import machine, spread, timed
 
-from common import chat, hf, settings
-from common.conversations import FieldSettings, parse, parse_pair
-from common.examples import rows_of
+from common import cli, hf
+from common.chat import chat
+from common.chat.conversations import FieldSettings, parse, parse_pair
+from common.chat.examples import rows_of
 from common.run import Run
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
@@ -57,8 +58,8 @@ def train_ours(args: argparse.Namespace, scratch: Path, clock: list[float]) -> N
     flags |= {"batch_size": BATCH[args.stage], "epochs": 1, "val_fraction": 0, "device": "cpu", "dtype": args.dtype}
     flags |= {"group_size": GROUP, "max_new_tokens": NEW_TOKENS} if args.stage == "grpo" else {}
     (scratch / "task.py").write_text(f"from __main__ import {args.reward} as reward" if args.stage == "grpo" else "")
-    cfg = settings.parse(script.Settings, [str(scratch / "task.py"), *(f"--{k}={v}" for k, v in flags.items())])
-    cfg.report = lambda row: clock.append(time.perf_counter())
+    cfg = cli.parse(script.Settings, [str(scratch / "task.py"), *(f"--{k}={v}" for k, v in flags.items())])
+    cfg = cfg.updated(report=lambda row: clock.append(time.perf_counter()))
     script.main(cfg)
 
 

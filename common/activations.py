@@ -14,11 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from common import devices, hf, kernels, lora, shortcuts
+from common import devices, hf, kernels, shortcuts
+from common.chat.packing import pack
 from common.console import UserError
-from common.lora import LoraSettings
-from common.packing import pack
+from common.lora import lora
 from common.parallel import World
+from common.settings import LoraSettings
 from model import ModelConfig
 from model_hf import HFConfig
 from model_t5 import T5, T5Config

@@ -9,15 +9,28 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from common.devices import to_device
+from common.tokenizer import Tokenizer
 
 T = TypeVar("T")
+
+
+class Data(Protocol):
+    """What the shared code needs to know of a stage's data."""
+
+    name: str
+    fingerprint: str
+    tokenizer: Tokenizer
+    longest: int  # the most tokens that one example lays out
+    mean_tokens: float
+
+    def __len__(self) -> int: ...
 
 
 class Batch(NamedTuple):

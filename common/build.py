@@ -7,12 +7,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from common import adapters, files, fresh, hf, kernels, lora, offload, parts, sharding, stand_in
+from common import files, hf, kernels, parts, sharding, stand_in
 from common.console import UserError, notice
+from common.edits import fresh
 from common.hf import frozen_dtype
 from common.hf_config import default_of, user_fields
+from common.lora import adapters, lora, offload
 from common.parallel import World
-from common.run_settings import RunSettings
+from common.settings import RunSettings
 from model import ModelConfig, Transformer
 from model_hf import HFConfig
 

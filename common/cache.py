@@ -2,18 +2,11 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
 
 from common import files
-from common.settings import BaseSettings
-
-
-@dataclass(kw_only=True)
-class CacheSettings(BaseSettings):
-    cache_dir: str | None = None  # where prepared data is cached; None: $FLATLM_CACHE, or else ~/.cache/flatlm
 
 
 def cached(cache_dir: str | None, name: str, fill: Callable[[Path], object]) -> Path:

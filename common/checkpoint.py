@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from common import adapters, files, hf, kept, lora, sharding, tensors
-from common.adapters import Adapter
+from common import files, hf, kept, sharding, tensors
 from common.console import UserError, notice
 from common.kept import Kept
+from common.lora import adapters, lora
+from common.lora.adapters import Adapter
 from common.optim import UNSHARDED, Optimizer
 from common.state import join, split
 from common.tokenizer import Tokenizer

@@ -8,10 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from common import csv_rows, files, records, splits
+from common import files, splits
 from common.console import UserError, excerpt
-from common.headers import Names, notice_once
 from common.streams import BLOCK, UTF8
+from common.tables import csv_rows, records
+from common.tables.headers import Names, notice_once
 
 # A word ends here, so a cut changes no token. A space is tried first, since some tokenizers split only there.
 _SPACE = re.compile(r"(?<=[^\W_]) ")

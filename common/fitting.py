@@ -6,11 +6,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from common import devices, offload
+from common import devices
+from common.chat.packing import PackSettings
 from common.console import UserError, notice
+from common.lora import offload
 from common.memory import GB, Footprint
-from common.packing import PackSettings
-from common.rollouts import RolloutSettings
+from common.rl.rollouts import RolloutSettings
 
 FULL = 0.95  # of the memory: a setting that the user gave stays as long as the plan is below this
 # Up to this many times the memory a run may still work, slowly: by swapping, or in the RAM that a driver lends.
@@ -45,7 +46,7 @@ def fit(plan: Footprint) -> None:
     changes = []
     for name, value in choose(plan):
         before = getattr(plan.cfg, name)
-        setattr(plan.cfg, name, value)
+        plan.cfg.derive(**{name: value})
         if before not in (None, value):
             changes.append(f"{name}={value}, not {before}")
     if changes:
@@ -85,7 +86,7 @@ def _needed(plan: Footprint) -> float:
 def _fits(plan: Footprint, changes: dict[str, Any]) -> bool:
     variant = plan.variant(changes)
     for name, value in choose(variant):
-        setattr(variant.cfg, name, value)
+        variant.cfg.derive(**{name: value})
     return _needed(variant) <= FULL * plan.available
 
 

@@ -11,9 +11,12 @@ import torch
 from torch import Tensor, nn
 
 import model_hf
-from common import files, hf_config, lora, nf4, parts, reference, sharding, stand_in, stock, tensors
+from common import files, hf_config, parts, sharding, stand_in, stock, tensors
 from common.console import notice
+from common.edits import reference
+from common.lora import lora, nf4
 from common.parallel import World, evaluating
+from common.settings import LoraSettings
 from common.stand_in import blank, new  # noqa: F401  (released under this path)
 from common.stored import VISION_NAMES, Stored, find, weight_readers
 from common.tensors import Readers
@@ -120,7 +123,7 @@ def load(
         model = blank(stored.config)
     if in_4_bits:
         if stored.adapter:
-            lora.attach(model, lora.LoraSettings(), stored.base_name, dtype, [], stored.adapter)
+            lora.attach(model, LoraSettings(), stored.base_name, dtype, [], stored.adapter)
         else:
             lora.freeze_layers(model, dtype, {})
         quantize(model, stored)

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
-from common import limits, reference, tensors
+from common import tensors
 from common.console import UserError, excerpt
+from common.edits import reference
+from common.settings import ALL_EXPERTS, LARGEST, check_size
 from model import Architecture, ModelConfig
 from model_hf import HFConfig
 from model_t5 import T5Config
@@ -161,18 +163,18 @@ def _check_sizes(spec: dict[str, Any], origin: Path) -> None:
     names = [*NAMES.items(), *MOE_NAMES.items(), *T5_NAMES.items(), ("n_shared_experts", "n_shared_experts")]
     names += [("n_experts", "num_local_experts"), ("hidden_dim", "moe_intermediate_size")]
     for ours, theirs in names:
-        if ours not in limits.LARGEST or (size := spec.get(theirs)) is None:
+        if ours not in LARGEST or (size := spec.get(theirs)) is None:
             continue
         least = 0 if ours.endswith("experts") else 1
         if type(size) is not int or size < least:
             raise UserError(f"{origin}: {theirs} must be a whole number of at least {least}, not {excerpt(size)}")
-        limits.check(ours, size, f"{origin}: {theirs}")
+        check_size(ours, size, f"{origin}: {theirs}")
 
 
 def _check_experts(config: ModelConfig) -> None:
-    if config.n_layer * config.n_experts > limits.ALL_EXPERTS:
+    if config.n_layer * config.n_experts > ALL_EXPERTS:
         shape = f"n_layer={config.n_layer} times n_experts={config.n_experts}"
-        raise ValueError(f"{shape} must be at most {limits.ALL_EXPERTS:,}")
+        raise ValueError(f"{shape} must be at most {ALL_EXPERTS:,}")
 
 
 def is_tied(config: ModelConfig, stored: dict[str, Path]) -> bool:
@@ -265,5 +267,5 @@ def new_config(cfg: Architecture, vocab_size: int, **more: Any) -> ModelConfig:
             raise ValueError(f"full_layers needs a sliding_window, and blocks from 0 to {config.n_layer - 1}")
     except ValueError as error:
         raise UserError(str(error)) from error
-    limits.check("head_dim", config.head_dim, "dim / n_head")
+    check_size("head_dim", config.head_dim, "dim / n_head")
     return config

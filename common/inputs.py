@@ -8,10 +8,11 @@ from fnmatch import fnmatch
 from pathlib import Path, PurePath
 from typing import Any
 
-from common import records, token_files
+from common import token_files
 from common.console import UserError
 from common.settings import ROOT
 from common.streams import UTF8
+from common.tables import records
 
 _DATA = ("data", "val_data")
 _MODELS = ("init_from", "teacher", "vision_tower", "branch_from")
@@ -20,7 +21,7 @@ _NO_MODEL_FILES = ("training-meta.json", "metrics.jsonl", "log.txt", "meta.json"
 
 def code_files() -> dict[Path, Path]:
     """The code that runs, by its name in the project."""
-    return {path.relative_to(ROOT): path for path in [*ROOT.glob("*.py"), *ROOT.glob("common/*.py")]}
+    return {path.relative_to(ROOT): path for path in [*ROOT.glob("*.py"), *ROOT.glob("common/**/*.py")]}
 
 
 class Inputs:

@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from common import activations, build, hf, lora, nf4, offload, parts, sharding, shortcuts
+from common import activations, build, hf, parts, sharding, shortcuts
 from common.attention import MATMUL_CONTEXT
+from common.batching import Data
+from common.chat.packing import PackSettings
 from common.experts import BLOCKS_PER_EXPERT
 from common.fast_loss import MAX_LOGITS
+from common.lora import lora, nf4, offload
 from common.optim import make_optimizer
-from common.packing import PackSettings
 from common.parallel import World
-from common.rollouts import RolloutSettings
-from common.run_settings import Data, RunSettings
+from common.rl.rollouts import RolloutSettings
+from common.settings import RunSettings
 from model import ModelConfig
 from model_hf import HFConfig
 from model_t5 import T5Config

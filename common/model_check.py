@@ -15,12 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common import edit_check, kernels, stand_in, stock
+from common import kernels, stand_in, stock
 from common.batching import Batch
+from common.chat.packing import MIN_SHARED, pack
 from common.console import UserError, notice
+from common.edits import edit_check
 from common.fixed_shapes import FixedStep
 from common.losses import by_name
-from common.packing import MIN_SHARED, pack
 from common.parallel import World
 from common.sampled_softmax import SampledLoss
 from common.shortcuts import (

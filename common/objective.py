@@ -1,9 +1,7 @@
 """What pretraining and SFT can add to plain cross-entropy: a teacher, and extra weight on chosen tokens."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,19 +12,9 @@ from common.batching import Batch
 from common.console import UserError
 from common.parallel import evaluating
 from common.plan import Plan
-from common.settings import BaseSettings
+from common.settings import ObjectiveSettings
 from common.tokenizer import Tokenizer
 from model import Measure, nll
-
-
-@dataclass(kw_only=True)
-class ObjectiveSettings(BaseSettings):
-    teacher: str | Callable[[Tensor], Tensor] | None = None  # distill from this folder, hub id or function
-    kd_coef: float = 0.5  # with a teacher: the weight of the distillation loss; cross-entropy gets the rest
-    kd_temperature: float = 1.0  # with a teacher: the temperature of both distributions
-    token_weights: dict[str, float] = field(default_factory=dict)  # loss weights, as in {"</think>": 5}
-
-    LIMITS: ClassVar[dict] = {"kd_coef": (0, 1), "kd_temperature": (0.01, 100)}
 
 
 def soft_loss(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:

@@ -8,23 +8,21 @@ They do not build on `torch.optim`, whose first use imports the compiler: over a
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 import model_t5
-from common import lora, orthogonal, parts, sharding
-from common.console import UserError
+from common import orthogonal, parts, sharding
+from common.lora import lora
 from common.orthogonal import orthogonalize  # noqa: F401  (released under this path)
-from common.settings import BaseSettings
+from common.settings import OptimizerSettings
 from common.sharding import local, share, whole
 from model import MoE
 from model_vision import Projector
 
-OptimizerName = Literal["adamw", "muon", "lion", "adafactor"]
 Group = dict[str, Any]  # params, rule, lr, ratio, betas, weight_decay, exact, experts; in `step_if` also finite
 State = dict[str, Tensor]  # what an optimizer remembers about one parameter
 UNSHARDED = ("rows", "columns")  # state that every process holds whole; so is all that lacks its parameter's shape
@@ -44,29 +42,6 @@ DEFAULTS = {
     "lion": Defaults(4e-4, 1.0, [0.9, 0.99], 0.3, 10.0),
     "adafactor": Defaults(1.5e-3, 1.0, [0.0, 0.999], 0.1, 10.0),
 }
-
-
-@dataclass(kw_only=True)
-class OptimizerSettings(BaseSettings):
-    optimizer: OptimizerName = "muon"  # muon trains the blocks' matrices with Muon, and the rest with AdamW
-    lr: float | None = None  # peak learning rate; None: chosen from the optimizer, the width and init_from
-    betas: list[float] | None = None  # decay rates of the first and second moments; None: the optimizer's default
-    weight_decay: float | None = None  # applies to matrices only; None: the optimizer's default
-    adamw_lr_ratio: float = 0.25  # with muon: the head, norms, biases and routers learn at this multiple of lr
-    adamw_betas: list[float] = field(default_factory=lambda: [0.7, 0.97])  # with muon: the betas of the AdamW part
-    # an untied embedding learns at this multiple of lr; None: the optimizer's default
-    embedding_lr_ratio: float | None = None
-    projector_lr: float = 1e-3  # peak learning rate of a vision model's projector
-    grad_clip: float = 1.0  # clip the gradient norm to this value; 0: no clipping
-
-    LR_SHARE: ClassVar[float] = 1.0  # of the default rate, for stages that must move gently
-    LIMITS: ClassVar[dict] = dict.fromkeys(["betas", "adamw_betas"], (0, 0.999999))
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in ("betas", "adamw_betas"):
-            if (betas := getattr(self, name)) is not None and len(betas) != 2:
-                raise UserError(f"{name} needs two numbers, as in --{name}=0.9,0.95, not {betas}")
 
 
 def _buffers(name: str, like: list[Tensor], states: list[State]) -> list[Tensor]:

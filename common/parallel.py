@@ -1,13 +1,12 @@
 """Processes: who computes where, how they agree, and how their gradients add up."""
 
-import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, ClassVar, Literal
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from common import console, devices, sharding
 from common.batching import Batch
 from common.console import UserError, notice
-from common.settings import BaseSettings
+from common.settings import DeviceSettings, ScaleSettings
 from common.sharding import Sharding
 
 SAVE_TIME = timedelta(hours=2)  # the others wait in a collective while the main process writes a checkpoint
@@ -27,39 +26,6 @@ OUT_OF_MEMORY = (
     "and a lower --seq_len. "
     "--dry_run shows what each needs"
 )
-
-
-@dataclass(kw_only=True)
-class DeviceSettings(BaseSettings):
-    device: str = "auto"  # cuda, cuda:N, mps or cpu; auto: the first of these that works
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # matmul precision; auto: by the hardware
-    threads: int | None = None  # CPU threads of each process; None: the cores divided among the processes
-    check_model: bool = True  # at start-up, try every fast path against the plain model, and drop those that differ
-    cuda_graphs: bool = False  # replay decoding and compiled training steps as CUDA graphs; never run on a real GPU
-
-    LIMITS: ClassVar[dict] = {"threads": (1, 4096)}
-
-
-@dataclass(kw_only=True)
-class ScaleSettings(DeviceSettings):
-    zero_stage: int = 0  # shard across processes: 1 the optimizer state, 2 also gradients, 3 also weights
-    # keep in CPU memory what zero_stage shards, or with quantize the embedding and saved activations
-    offload: bool = False
-    dry_run: bool = False  # print sizes, steps, schedule and memory, without training or allocating the model
-    device_memory: float | None = None  # plan for this many GB instead of the device's own memory
-    world_size: int | None = None  # with dry_run: the number of processes to plan for
-    rates_file: str | None = None  # with dry_run: write each step's learning rate to this JSONL file
-    local_rank: int = -1  # set by launchers; LOCAL_RANK in the environment takes precedence
-
-    LIMITS: ClassVar[dict] = {"zero_stage": (0, 3), "world_size": (1, math.inf), "local_rank": (-1, math.inf)}
-    LIMITS.update(device_memory=(0.001, math.inf))
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.offload and not (self.zero_stage or getattr(self, "quantize", None)):
-            raise UserError("offload moves a process's shards to the CPU: set --zero_stage=3 (or 1 or 2) too")
-        if self.world_size and not self.dry_run:
-            raise UserError("world_size is for --dry_run. To train, use torchrun --nproc_per_node")
 
 
 @dataclass

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 
 from common import build, devices, files, fitting, model_check, sharding
+from common.batching import Data
+from common.chat.packing import PackSettings
 from common.console import UserError, counted, say
 from common.fast_loss import MAX_LOGITS  # noqa: F401
 from common.memory import ENOUGH_TOKENS, GB, HEAP_SLACK, RUNTIME, STATE_BYTES, USABLE, Footprint, Memory  # noqa: F401
 from common.optim import describe_groups
-from common.packing import PackSettings
 from common.parallel import World
-from common.run_settings import Data, RunSettings
 from common.schedule import lr_factor, warmup_steps
+from common.settings import RunSettings
 from model import ModelConfig
 from model_hf import HFConfig
 from model_t5 import T5Config
@@ -58,7 +59,7 @@ class Plan(Footprint):
         trial = copy.copy(self)
         trial.cfg = self.cfg.updated()
         if isinstance(trial.cfg, PackSettings) and (self.config.n_experts or self.cfg.compile):
-            trial.cfg.share_starts = False  # both need each sequence whole
+            trial.cfg.derive(share_starts=False)  # both need each sequence whole
         trial._check_models()
         fitting.fit(trial)
         trial._describe()
@@ -66,7 +67,7 @@ class Plan(Footprint):
 
     def settle(self, copies: int = 1) -> None:
         """`fit`, for scripts that expect their settings to change in place."""
-        self.cfg.update(self.fit(copies))
+        self.cfg.derive(**self.fit(copies))
 
     def _check_models(self) -> None:
         if devices.is_absent(self.world.device) or fitting.is_hopeless(self):

@@ -1,47 +1,26 @@
 """Turning raw text into a prepared folder: `train.bin`, `val.bin`, the tokenizer and `meta.json`."""
 
-import math
 import os
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from common import files, hub_data, records, splits
+from common import files, splits
 from common.console import UserError, progress
 from common.corpus import Piece, RawText
 from common.cpus import cores
-from common.file_settings import FORMER_READING, FileSettings
+from common.settings import FileSettings
+from common.tables import records
 from common.tokenizer import Tokenizer
-from common.vocabulary import TokenizerSettings
+from common.upgrade import FORMER_READING
 
 SPLITS = ("train", "val")
 TASK_CHARS = 2**17  # text that a thread encodes at a time
-
-
-@dataclass(kw_only=True)
-class TextSettings(TokenizerSettings, FileSettings):
-    data: str | list[str] | None = None  # a file, folder or glob, or a list of them
-    val_data: str | list[str] | None = None  # validation text, in place of val_fraction
-    val_fraction: float = 0.01  # the fraction of the text to hold out for validation
-    text_field: str = "text"  # the field or column that holds the text in a table
-    data_tokens: int | None = None  # train on at most this many tokens of raw text, and stream no more from the hub
-
-    LIMITS: ClassVar[dict] = {"val_fraction": (0, 0.9), "data_tokens": (1, math.inf)}
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.data:
-            raise UserError("no data: give --data=FILE, a folder or a glob, or a recipe such as config/small.py")
-
-    def _fetch(self, name: str, use: str) -> str:
-        tokens = self.data_tokens and math.ceil(self.data_tokens / (1 - self.val_fraction))
-        return hub_data.text(name, use, self.text_field, tokens, getattr(self, "cache_dir", None))
 
 
 def write_tokens(text: RawText, tokenizer: Tokenizer, folder: Path) -> None:

@@ -27,7 +27,7 @@ def halving(work: Callable[[], T], cfg: Any, name: str, world: World, largest: i
             if not devices.out_of_memory(error) or size <= smallest or world.size > 1 or world.sharding:
                 raise
         gc.collect()  # only here, outside `except`, has the traceback let go of the failed pass's tensors
-        setattr(cfg, name, max(smallest, size // 2))
+        cfg.derive(**{name: max(smallest, size // 2)})
     if getattr(cfg, name) != before:
         notice(f"{world.device} ran out of memory, so the work was repeated with {name}={getattr(cfg, name)}")
     return result

@@ -17,28 +17,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from common import (
-    adapters,
-    branch,
-    chat,
-    checkpoint,
-    console,
-    experiment,
-    files,
-    hf,
-    kept,
-    lora,
-    metrics,
-    outcome,
-    retry,
-)
+from common import branch, checkpoint, console, experiment, files, hf, kept, metrics, outcome, retry
 from common.batching import stable_hash
+from common.chat import chat
+from common.chat.packing import PackSettings
 from common.checkpoint import Learner
 from common.console import SharedError, UserError, counted, notice, say
 from common.inputs import Inputs
+from common.lora import adapters, lora
 from common.optim import Optimizer, describe_groups
 from common.outcome import badness
-from common.packing import PackSettings
 from common.plan import Plan
 from common.run_folder import OVERWRITE, RunFolder
 

@@ -15,10 +15,11 @@ from typing import Any
 
 import torch
 
-from common import adapters, checkpoint, files, hf, unlisted
+from common import checkpoint, files, hf, unlisted
 from common.console import UserError, notice
 from common.inputs import Inputs, code_files
 from common.ledger import Ledger, locked
+from common.lora import adapters
 
 OVERWRITE = "--overwrite starts afresh, or choose another out_dir"
 _ADDED_SETTINGS = ("branch_from", "quantize", "system", "data_tokens", "teacher", "reward_weights")  # None in 0.1
@@ -302,7 +303,7 @@ class RunFolder:
             target = next(name for name in names if not os.path.lexists(name))
         with self.ledger.new_files(target, "model.py") as draft:
             for name, path in code.items():
-                (draft / name).parent.mkdir(exist_ok=True)
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, draft / name)
 
 

@@ -2,22 +2,21 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from common import sharding
-from common.chat import Chat
+from common.chat.chat import Chat
+from common.chat.conversations import Conversation, opening, user_turn
 from common.console import say
-from common.conversations import Conversation, opening, user_turn
 from common.decoding import Texts, next_logits  # noqa: F401  (released under this path)
 from common.devices import to_device
 from common.parallel import World, evaluating
-from common.records import valid_text
-from common.settings import BaseSettings
+from common.settings import SamplingSettings
+from common.tables.records import valid_text
 from common.tokenizer import Tokenizer
 from model import KVCache, Transformer
 from model_t5 import T5
@@ -25,17 +24,6 @@ from model_t5 import T5
 # Takes a sample's number and its reply, and returns the tokens that follow the reply, if any.
 Respond = Callable[[int, list[int]], list[int]]
 _GPU_BURST = 8  # tokens that a GPU writes before the host waits for them, and looks for stop tokens
-
-
-@dataclass(kw_only=True)
-class SamplingSettings(BaseSettings):
-    max_new_tokens: int = 200  # the most tokens to generate; a stop token ends the text sooner
-    temperature: float = 0.8  # sampling temperature; 0: greedy decoding
-    top_k: int | None = 50  # sample among this many likeliest tokens; 0 or None: all
-    top_p: float = 1.0  # sample among the likeliest tokens that together have this probability
-    repetition_penalty: float = 1.0  # values above 1 make tokens that already occur in the text less likely
-
-    LIMITS: ClassVar[dict] = {"top_p": (0, 1), "repetition_penalty": (0.01, 100)}
 
 
 def penalise(logits: Tensor, seen: Tensor, cfg: SamplingSettings) -> Tensor:

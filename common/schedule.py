@@ -1,45 +1,8 @@
 """How long a run lasts, and the learning rate along the way."""
 
 import math
-from dataclasses import dataclass
-from typing import ClassVar, Literal
 
-from common.console import UserError
-from common.settings import BaseSettings
-
-ScheduleName = Literal["cosine", "wsd", "constant", "one_cycle"]
-
-
-@dataclass(kw_only=True)
-class ScheduleSettings(BaseSettings):
-    max_steps: int | None = 1000  # train for this many steps; this, epochs and max_minutes replace each other
-    epochs: float | None = None  # train for this many passes over the data
-    max_minutes: float | None = None  # train for this many minutes
-    min_steps: int = 0  # train at least this many steps on a small data set; --epochs cancels a recipe's min_steps
-    schedule: ScheduleName = "cosine"  # learning-rate schedule; wsd is constant and then decays linearly
-    warmup_steps: int | None = 20  # steps over which the learning rate rises to its peak
-    warmup_ratio: float | None = None  # warm-up as a fraction of the run, instead of warmup_steps
-    min_lr_ratio: float = 0.05  # the final learning rate, as a fraction of lr
-    decay_fraction: float = 0.65  # for wsd: the fraction of the run in which the learning rate decays
-    restart_period: int | None = None  # for cosine: steps until the first warm restart; None: no restarts
-    restart_multiplier: float = 1.0  # for cosine: each period is this many times as long as the one before
-
-    ONE_OF: ClassVar = [("max_steps", "epochs", "max_minutes"), ("warmup_steps", "warmup_ratio")]
-    RESETS: ClassVar = {"epochs": "min_steps"}
-    LIMITS: ClassVar[dict] = {
-        "warmup_ratio": (0, 1),
-        "min_lr_ratio": (0, 1),
-        "decay_fraction": (0, 1),
-        "restart_period": (1, math.inf),
-        "restart_multiplier": (1, math.inf),
-    }
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not (self.max_steps or self.epochs or self.max_minutes):
-            raise UserError("the run needs a length: set max_steps, epochs or max_minutes above 0")
-        if self.restart_period and self.schedule != "cosine":
-            raise UserError(f"restart_period needs --schedule=cosine, not {self.schedule}")
+from common.settings import ScheduleSettings
 
 
 def warmup_steps(total_steps: int, cfg: ScheduleSettings) -> int:

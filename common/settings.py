@@ -1,4 +1,4 @@
-"""The command line: `[config files...] [--name=value ...]`, applied left to right over a dataclass.
+"""The settings that several scripts share. They are frozen, read no file and ask nothing of the machine.
 
 The comment after or above a field is its help text. A settings class may also declare, as class variables:
   ONE_OF = [("a", "b")]           setting one of a group clears the others
@@ -6,44 +6,67 @@ The comment after or above a field is its help text. A settings class may also d
   LIMITS = {"a": (low, high)}     inclusive bounds; a number without any must not be negative
   MAIN = ["a", "b"]               the settings with which --help begins
   TAKES_RECIPES = True            a config file may also hold settings of other scripts, which are passed over
-Sizes have upper bounds as well, which are the same in every script: see common/limits.py.
 """
 
-import ast
+import codecs
 import copy
-import dataclasses
-import inspect
-import io
-import json
 import math
-import sys
-import time
-import traceback
-import types
-import typing
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+import os
+from collections.abc import Callable
+from dataclasses import FrozenInstanceError, dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self
 
-from common import limits, usage
-from common.console import UserError, excerpt, notice, printable, rank
+from common.console import UserError
 
 ROOT = Path(__file__).resolve().parent.parent
-S = TypeVar("S", bound="BaseSettings")
+# The largest sizes, by the name of a setting or of a field in a model's config. Each is far above any real run.
+LARGEST = {
+    "batch_size": 2**20,
+    "micro_batch_size": 2**20,
+    "grad_accum": 2**20,
+    "rollout_batch_size": 2**20,
+    "num_samples": 2**20,
+    "group_size": 2**16,
+    "seq_len": 2**24,
+    "vocab_size": 2**22,
+    "dim": 2**16,
+    "head_dim": 2**12,
+    "hidden_dim": 2**20,
+    "n_layer": 2**10,
+    "n_decoder_layer": 2**10,
+    "n_head": 2**10,
+    "n_kv_head": 2**10,
+    "n_experts": 2**12,
+    "n_shared_experts": 2**12,
+    "n_buckets": 2**16,
+    "lora_rank": 2**14,
+}
+ALL_EXPERTS = 2**16  # over all layers. Each is a module, and merely listing millions of them takes minutes
 
 
-@dataclasses.dataclass(kw_only=True)
+def check_size(name: str, value: object, label: str) -> None:
+    """Refuse a size past its limit. `label` says where the user wrote it."""
+    if name in LARGEST and isinstance(value, int) and value > LARGEST[name]:
+        raise UserError(f"{label} must be at most {LARGEST[name]:,}, not {value:,}")
+
+
+@dataclass(kw_only=True)
 class BaseSettings:
-    config_files: list[Path] = dataclasses.field(default_factory=list, init=False, repr=False)
-    given: set[str] = dataclasses.field(default_factory=set, init=False, repr=False)  # not left to their defaults
+    config_files: list[Path] = field(default_factory=list, init=False, repr=False)
+    given: set[str] = field(default_factory=set, init=False, repr=False)  # not left to their defaults
 
     def __post_init__(self) -> None:
-        """Derive and cross-check values. It runs after all overrides; call `super()` first."""
+        """Cross-check values, and `derive` others. It runs after all overrides; call `super()` first."""
 
-    def fetched(self) -> dict[str, Any]:
-        """New values for the settings that name something to download."""
-        return {}
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):  # `frozen=True` would not let a script inherit from model.py's Architecture
+            raise FrozenInstanceError(f"settings do not change. Use a variable, or cfg.updated({name}=...) for a copy")
+        super().__setattr__(name, value)
+
+    def derive(self, **values: Any) -> None:
+        """Only for `__post_init__`: set values that follow from the others."""
+        vars(self).update(values)
 
     def updated(self, **changes: Any) -> Self:
         """A copy with these values, which do not count as given by the user."""
@@ -51,235 +74,272 @@ class BaseSettings:
         vars(changed).update(changes)
         return changed
 
-    def update(self, changes: dict[str, Any]) -> None:
-        """Change these values in place. They do not count as given by the user."""
-        vars(self).update(changes)
-
     def values(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.init}
+        return {one.name: getattr(self, one.name) for one in fields(self) if one.init}
 
 
-def launch(main: Callable[[S], None], settings: type[S]) -> None:
-    """Run a script. A user's mistake ends in one message, with no traceback."""
-    _use_utf8()
-    if {"--help", "-h"} & set(sys.argv):
-        print(main.__globals__["__doc__"], describe(settings), sep="\n")
-        return
-    try:
-        main(parse(settings, sys.argv[1:]))
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except Exception as error:
-        if rank() != 0:  # if the main process fails too, torchrun stops this one before it echoes the failure
-            time.sleep(5)
-        if not isinstance(error, UserError | OSError):
-            raise
-        print(printable(f"error: {error}"), file=sys.stderr)
-        sys.exit(2 if isinstance(error, UserError) else 1)
+@dataclass(kw_only=True)
+class FileSettings(BaseSettings):
+    encoding: str = "utf-8"  # the encoding of the data's text files, such as utf-16, cp1252 or gbk
+    # keep train, validation and test files apart; None: on, but a resumed run keeps its choice
+    use_splits: bool | None = None
+    quotes: bool | None = None  # whether a table's cells are quoted as in CSV; None: whichever reading fits the file
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            "a".encode(self.encoding)  # unlike a lookup, this refuses codecs such as base64
+        except (LookupError, ValueError):
+            raise UserError(f"encoding={self.encoding} is unknown. Give one such as utf-16, cp1252 or gbk") from None
+        self.derive(encoding=codecs.lookup(self.encoding).name.removesuffix("-sig"))
+
+    def split(self, name: Any) -> Any:
+        """The split to ask a reader for. None reads all files."""
+        return None if self.use_splits is False else name
 
 
-def _use_utf8() -> None:
-    """Windows gives pipes and redirected output a legacy code page, in which Chinese becomes question marks."""
-    # Input keeps its bad bytes, so that whoever reads it can name them.
-    for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "replace"), (sys.stdin, "surrogateescape")):
-        if isinstance(stream, io.TextIOWrapper):  # a closed stream is None
-            with suppress(io.UnsupportedOperation):  # input that a script has begun to read cannot change
-                stream.reconfigure(encoding="utf-8", errors=errors)
+@dataclass(kw_only=True)
+class CacheSettings(BaseSettings):
+    cache_dir: str | None = None  # where prepared data is cached; None: $FLATLM_CACHE, or else ~/.cache/flatlm
 
 
-def parse(settings: type[S], arguments: list[str]) -> S:
-    files: list[Path] = []
-    cfg = _applied(settings, _assignments(arguments, settings, files))
-    cfg.config_files = files
-    cfg.update(cfg.fetched())
-    return cfg
+@dataclass(kw_only=True)
+class TokenizerSettings(BaseSettings):
+    tokenizer: Literal["none"] | str | None = None  # bpe (default), char, none, a tiktoken name, a folder or a hub id
+    vocab_size: int = 4096  # upper bound on a trained BPE's vocabulary; with tokenizer=none, the number of ids
+    tokenizer_chars: int = 16_000_000  # train a BPE on this many characters, sampled across the training text
+
+    LIMITS: ClassVar[dict] = {"tokenizer_chars": (1, math.inf)}
 
 
-def checked(settings: type[S], origin: str, **values: Any) -> S:
-    """Settings from a call in Python, which are checked as those of a command are."""
-    return _applied(settings, ((origin, name, [value]) for name, value in values.items()))
+@dataclass(kw_only=True)
+class TextSettings(TokenizerSettings, FileSettings):
+    data: str | list[str] | None = None  # a file, folder or glob, or a list of them
+    val_data: str | list[str] | None = None  # validation text, in place of val_fraction
+    val_fraction: float = 0.01  # the fraction of the text to hold out for validation
+    text_field: str = "text"  # the field or column that holds the text in a table
+    data_tokens: int | None = None  # train on at most this many tokens of raw text, and stream no more from the hub
+
+    LIMITS: ClassVar[dict] = {"val_fraction": (0, 0.9), "data_tokens": (1, math.inf)}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.data:
+            raise UserError("no data: give --data=FILE, a folder or a glob, or a recipe such as config/small.py")
 
 
-def _kinds(settings: type) -> dict[str, Any]:
-    return {field.name: field.type for field in dataclasses.fields(settings) if field.init}
+@dataclass(kw_only=True)
+class SourceSettings(CacheSettings, TextSettings):
+    data_weights: list[float] | None = None  # mix the entries of data in these proportions, and validate on each
 
 
-def _applied(settings: type[S], assignments: Iterable[tuple[str, str, list]]) -> S:
-    kinds = _kinds(settings)
-    groups = [group for base in settings.__mro__ for group in vars(base).get("ONE_OF", [])]
-    bounds = {name: pair for base in settings.__mro__ for name, pair in vars(base).get("LIMITS", {}).items()}
-    values: dict[str, Any] = {}
-    origins: dict[str, str] = {}
-    for origin, name, readings in assignments:
-        if name not in kinds:
-            raise UserError(f"{origin}: unknown setting '{name}'. {usage.hint(name, kinds, origin.endswith('.py'))}")
-        value = _fit(readings, kinds[name], f"{origin}: {name}")
-        limits.check(name, value, f"{origin}: {name}")
-        low, high = bounds.get(name, (0, math.inf))
-        for number in _bounded(value, kinds[name]):
-            if type(number) in (int, float) and not (math.isfinite(number) and low <= number <= high):
-                allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-                raise UserError(f"{origin}: {name} must be {allowed}, not {number}")
-        if value is not None:
-            values.update({other: None for group in groups if name in group for other in group})
-        stale = getattr(settings, "RESETS", {}).get(name, "")
-        if origins.get(stale, origin) != origin:
-            values.pop(stale, None)
-        values[name], origins[name] = value, origin
-    cfg = settings(**values)
-    cfg.given = set(values)
-    return cfg
+@dataclass(kw_only=True)
+class ChoiceSettings(SourceSettings):
+    choose: Callable[..., dict[str, Any]] | None = None  # in a config: picks the settings, as in config/auto.py
 
 
-def _bounded(value: Any, kind: Any) -> list[Any]:
-    """What a setting's bounds apply to. A mapping of mixed values is handed on, and has no bounds."""
-    if isinstance(value, dict):
-        return list(value.values()) if dict[str, float] in _options(kind) else []
-    return value if isinstance(value, list) else [value]
+@dataclass(kw_only=True)
+class DeviceSettings(BaseSettings):
+    device: str = "auto"  # cuda, cuda:N, mps or cpu; auto: the first of these that works
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # matmul precision; auto: by the hardware
+    threads: int | None = None  # CPU threads of each process; None: the cores divided among the processes
+    check_model: bool = True  # at start-up, try every fast path against the plain model, and drop those that differ
+    allow_changed_code: bool = False  # resume, score or sample even if the code computes otherwise than it did
+    cuda_graphs: bool = False  # replay decoding and compiled training steps as CUDA graphs; never run on a real GPU
+
+    LIMITS: ClassVar[dict] = {"threads": (1, 4096)}
 
 
-def _assignments(arguments: list[str], settings: type, files: list[Path]) -> Iterator[tuple[str, str, list]]:
-    """Each assignment in order: where it stands, its name, and the ways in which its value can be read."""
-    queue, kinds = list(arguments), _kinds(settings)
-    while queue:
-        argument = queue.pop(0)
-        if not argument.startswith("--"):
-            files.append(_find_config(argument))
-            values = _run_config(files[-1], kinds)
-            if getattr(settings, "TAKES_RECIPES", False):
-                values = _without_others(values, kinds, argument)
-            yield from ((argument, name, [value]) for name, value in values.items())
-            continue
-        flag, equals, text = argument.partition("=")
-        name = flag[2:].replace("-", "_")
-        if not equals and name in kinds:
-            text = _take_value(flag, _options(kinds[name]), queue)
-        yield "command line", name, _readings(text)
+@dataclass(kw_only=True)
+class ScaleSettings(DeviceSettings):
+    zero_stage: int = 0  # shard across processes: 1 the optimizer state, 2 also gradients, 3 also weights
+    # keep in CPU memory what zero_stage shards, or with quantize the embedding and saved activations
+    offload: bool = False
+    dry_run: bool = False  # print sizes, steps, schedule and memory, without training or allocating the model
+    device_memory: float | None = None  # plan for this many GB instead of the device's own memory
+    world_size: int | None = None  # with dry_run: the number of processes to plan for
+    rates_file: str | None = None  # with dry_run: write each step's learning rate to this JSONL file
+    local_rank: int = -1  # set by launchers; LOCAL_RANK in the environment takes precedence
+
+    LIMITS: ClassVar[dict] = {"zero_stage": (0, 3), "world_size": (1, math.inf), "local_rank": (-1, math.inf)}
+    LIMITS.update(device_memory=(0.001, math.inf))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.offload and not (self.zero_stage or getattr(self, "quantize", None)):
+            raise UserError("offload moves a process's shards to the CPU: set --zero_stage=3 (or 1 or 2) too")
+        if self.world_size and not self.dry_run:
+            raise UserError("world_size is for --dry_run. To train, use torchrun --nproc_per_node")
 
 
-def _without_others(values: dict[str, Any], kinds: dict[str, Any], origin: str) -> dict[str, Any]:
-    """Leave out what a recipe sets for training. A name that looks like a typo is kept, so that it is refused."""
-    others = [name for name in values if name not in kinds and not usage.is_slip(name, kinds)]
-    if others:
-        notice(f"{origin}: this script does not use {', '.join(others)}")
-    return {name: value for name, value in values.items() if name not in others}
+@dataclass(kw_only=True)
+class SamplingSettings(BaseSettings):
+    max_new_tokens: int = 200  # the most tokens to generate; a stop token ends the text sooner
+    temperature: float = 0.8  # sampling temperature; 0: greedy decoding
+    top_k: int | None = 50  # sample among this many likeliest tokens; 0 or None: all
+    top_p: float = 1.0  # sample among the likeliest tokens that together have this probability
+    repetition_penalty: float = 1.0  # values above 1 make tokens that already occur in the text less likely
+
+    LIMITS: ClassVar[dict] = {"top_p": (0, 1), "repetition_penalty": (0.01, 100)}
 
 
-def _take_value(flag: str, options: list[Any], queue: list[str]) -> str:
-    """The value of `--name value`. A switch needs none; a list takes several, as a shell's glob gives."""
-    count = next((i for i, word in enumerate(queue) if word.startswith("--")), len(queue))
-    if bool in options and (count == 0 or queue[0].endswith(".py")):
-        return "True"
-    if count == 0:
-        raise UserError(f"{flag} needs a value, as in {flag}=...")
-    if count == 1 or not any(typing.get_origin(option) is list for option in options):
-        return queue.pop(0)
-    words = [queue.pop(0) for _ in range(count)]
-    if words[-1].endswith(".py"):
-        raise UserError(f"is {words[-1]} a config file or part of {flag}? Put config files first, and quote globs")
-    return repr(words) if list[str] in options else ",".join(words)
+ScheduleName = Literal["cosine", "wsd", "constant", "one_cycle"]
 
 
-def _readings(text: str) -> list[Any]:
-    """A typed word as a Python literal, as JSON and as text; the setting's type picks between them."""
-    words = {"true": True, "false": False, "none": None}
-    if text.lower() in words:
-        return [words[text.lower()], text]
-    if text.lstrip().startswith("{"):
-        with suppress(ValueError, RecursionError):
-            return [text, json.loads(text)]
-    try:
-        literal = ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):  # the parser gives up on long prose
-        return [text]
-    # Quotes and commas that reach us belong to the text: --prompt='"Hello", "you"'.
-    return [literal, text] if text.startswith("[") else [text, literal, [literal]]
+@dataclass(kw_only=True)
+class ScheduleSettings(BaseSettings):
+    max_steps: int | None = 1000  # train for this many steps; this, epochs and max_minutes replace each other
+    epochs: float | None = None  # train for this many passes over the data
+    max_minutes: float | None = None  # train for this many minutes
+    min_steps: int = 0  # train at least this many steps on a small data set; --epochs cancels a recipe's min_steps
+    schedule: ScheduleName = "cosine"  # learning-rate schedule; wsd is constant and then decays linearly
+    warmup_steps: int | None = 20  # steps over which the learning rate rises to its peak
+    warmup_ratio: float | None = None  # warm-up as a fraction of the run, instead of warmup_steps
+    min_lr_ratio: float = 0.05  # the final learning rate, as a fraction of lr
+    decay_fraction: float = 0.65  # for wsd: the fraction of the run in which the learning rate decays
+    restart_period: int | None = None  # for cosine: steps until the first warm restart; None: no restarts
+    restart_multiplier: float = 1.0  # for cosine: each period is this many times as long as the one before
 
-
-def _find_config(argument: str) -> Path:
-    for path in (Path(argument), ROOT / argument):  # the recipes that ship with flatlm work from anywhere
-        if path.suffix == ".py" and path.is_file():
-            return path
-    raise UserError(f"no config file '{argument}'. A config is a .py file; a setting is written --name=value")
-
-
-def _run_config(path: Path, kinds: dict[str, Any]) -> dict[str, Any]:
-    scope: dict[str, Any] = {"__file__": str(path)}
-    try:
-        tree = ast.parse(path.read_bytes(), str(path))
-        exec(compile(tree, path, "exec"), scope)
-    except Exception as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        problem = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-        where = f"{path}, line {lines[-1]}" if lines else str(path)
-        raise UserError(f"{where}: {problem}") from error
-    imported = {node.asname or node.name for node in ast.walk(tree) if isinstance(node, ast.alias)}
-
-    def is_private(name: str, value: object) -> bool:
-        return name.startswith("_") or name in imported or inspect.ismodule(value) or callable(value)
-
-    return {name: value for name, value in scope.items() if name in kinds or not is_private(name, value)}
-
-
-def _options(kind: Any) -> list[Any]:
-    return list(typing.get_args(kind)) if typing.get_origin(kind) in (typing.Union, types.UnionType) else [kind]
-
-
-def _fit(readings: list[Any], kind: Any, label: str) -> Any:
-    """The first reading that has the setting's type. A Literal's words win, so `none` need not mean None."""
-    words = [word for option in _options(kind) if typing.get_origin(option) is Literal for word in option.__args__]
-    if isinstance(readings[-1], str) and readings[-1] in words:
-        return readings[-1]
-    for value in readings:
-        if isinstance(value, Path):
-            value = str(value)
-        for option in _options(kind):
-            origin, members = typing.get_origin(option), typing.get_args(option)
-            if origin is list and isinstance(value, list | tuple):
-                return [_fit([item], members[0], f"each of {label}") for item in value]
-            if kind == list[str] and isinstance(value, str):  # --sample_prompts=Hello
-                return [value]
-            if origin is dict and isinstance(value, dict):
-                return {str(key): _fit([item], members[1], f"each value of {label}") for key, item in value.items()}
-            if option in (Any, object) and _is_json(value):  # a run records its settings
-                return value
-            if origin is Literal and isinstance(value, str) and value.lower() in members:
-                return value.lower()
-            if origin is Callable and callable(value):
-                return value
-            if type(value) is option:
-                return value
-            if option is float and isinstance(value, int | float) and not isinstance(value, bool):
-                return float(value)
-            if option is int and isinstance(value, float) and value.is_integer():  # max_steps=1e5
-                return int(value)
-    raise UserError(f"{label} must be {_type_name(kind)}, not {excerpt(readings[0])}")
-
-
-def _is_json(value: Any) -> bool:
-    try:
-        return json.loads(json.dumps(value, allow_nan=False)) == value
-    except (TypeError, ValueError, RecursionError):
-        return False
-
-
-def _type_name(kind: Any) -> str:
-    if kind in (Any, object):
-        return "a value that JSON can hold"
-    if len(_options(kind)) > 1:
-        return " or ".join(map(_type_name, _options(kind)))
-    if typing.get_origin(kind) is Literal:
-        return " or ".join(typing.get_args(kind))
-    if typing.get_origin(kind) is list:
-        return f"a list of {_type_name(typing.get_args(kind)[0])}"
-    return "None" if kind is types.NoneType else kind.__name__
-
-
-def describe(settings: type) -> str:
-    """One line for each setting: its name, default and meaning."""
-    choices = {
-        field.name: _type_name(field.type)
-        for field in dataclasses.fields(settings)
-        if typing.get_origin(field.type) is Literal
+    ONE_OF: ClassVar = [("max_steps", "epochs", "max_minutes"), ("warmup_steps", "warmup_ratio")]
+    RESETS: ClassVar = {"epochs": "min_steps"}
+    LIMITS: ClassVar[dict] = {
+        "warmup_ratio": (0, 1),
+        "min_lr_ratio": (0, 1),
+        "decay_fraction": (0, 1),
+        "restart_period": (1, math.inf),
+        "restart_multiplier": (1, math.inf),
     }
-    return usage.help_text(settings, choices)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.max_steps or self.epochs or self.max_minutes):
+            raise UserError("the run needs a length: set max_steps, epochs or max_minutes above 0")
+        if self.restart_period and self.schedule != "cosine":
+            raise UserError(f"restart_period needs --schedule=cosine, not {self.schedule}")
+
+
+@dataclass(kw_only=True)
+class OptimizerSettings(BaseSettings):
+    optimizer: str = "muon"  # adamw, lion, adafactor, or muon: Muon for the blocks' matrices and AdamW for the rest
+    lr: float | None = None  # peak learning rate; None: chosen from the optimizer, the width and init_from
+    betas: list[float] | None = None  # decay rates of the first and second moments; None: the optimizer's default
+    weight_decay: float | None = None  # applies to matrices only; None: the optimizer's default
+    adamw_lr_ratio: float = 0.25  # with muon: the head, norms, biases and routers learn at this multiple of lr
+    adamw_betas: list[float] = field(default_factory=lambda: [0.7, 0.97])  # with muon: the betas of the AdamW part
+    # an untied embedding learns at this multiple of lr; None: the optimizer's default
+    embedding_lr_ratio: float | None = None
+    projector_lr: float = 1e-3  # peak learning rate of a vision model's projector
+    grad_clip: float = 1.0  # clip the gradient norm to this value; 0: no clipping
+
+    LR_SHARE: ClassVar[float] = 1.0  # of the default rate, for stages that must move gently
+    LIMITS: ClassVar[dict] = dict.fromkeys(["betas", "adamw_betas"], (0, 0.999999))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.derive(optimizer=self.optimizer.lower())
+        for name in ("betas", "adamw_betas"):
+            if (betas := getattr(self, name)) is not None and len(betas) != 2:
+                raise UserError(f"{name} needs two numbers, as in --{name}=0.9,0.95, not {betas}")
+
+
+@dataclass(kw_only=True)
+class QuantizeSettings(BaseSettings):
+    quantize: Literal["nf4"] | None = None  # store the frozen base model in 4 bits; training needs lora_rank
+
+
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+@dataclass(kw_only=True)
+class LoraSettings(QuantizeSettings):
+    lora_rank: int = 0  # train LoRA adapters of this rank on a frozen model; 0: train all weights
+    lora_alpha: float | None = None  # an adapter is scaled by lora_alpha / lora_rank; None: twice the rank
+    # the layers that get adapters; the default list stands for every linear layer in the blocks
+    lora_targets: list[str] = field(default_factory=PROJECTIONS.copy)
+    merge: bool | Literal["float32"] = True  # save the final model with the adapter merged in; False: adapter only
+    freeze: list[str] = field(default_factory=list)  # freeze parameters whose names contain these patterns
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("lora_targets", "freeze"):
+            self.derive(**{name: ",".join(getattr(self, name)).replace(",", " ").split()})
+        if not self.lora_rank and (self.lora_alpha is not None or self.lora_targets != PROJECTIONS):
+            raise UserError("lora_alpha and lora_targets do nothing without lora_rank: add --lora_rank=16")
+
+    @property
+    def alpha(self) -> float:
+        return 2.0 * self.lora_rank if self.lora_alpha is None else self.lora_alpha
+
+
+@dataclass(kw_only=True)
+class ObjectiveSettings(BaseSettings):
+    teacher: str | Callable[[Any], Any] | None = None  # distill from this folder, hub id or function
+    kd_coef: float = 0.5  # with a teacher: the weight of the distillation loss; cross-entropy gets the rest
+    kd_temperature: float = 1.0  # with a teacher: the temperature of both distributions
+    token_weights: dict[str, float] = field(default_factory=dict)  # loss weights, as in {"</think>": 5}
+
+    LIMITS: ClassVar[dict] = {"kd_coef": (0, 1), "kd_temperature": (0.01, 100)}
+
+
+@dataclass(kw_only=True)
+class RunSettings(SamplingSettings, ScaleSettings, LoraSettings, ScheduleSettings, OptimizerSettings):
+    out_dir: str = "out/run"  # the run folder; running the same command again resumes the run in it
+    overwrite: bool = False  # discard the run in out_dir and start afresh
+    init_from: str | None = None  # start from this model folder, adapter or hub id, with its tokenizer
+    branch_from: str | None = None  # continue another run's checkpoint in a new out_dir
+    seed: int = 0  # random seed for the initial weights, the data order and dropout
+    batch_size: int = 32  # examples (in GRPO and PPO, prompts) in one step, over all processes
+    micro_batch_size: int | None = None  # examples in one forward pass of one process; None: as many as fit
+    grad_accum: int | None = None  # gradient accumulation steps of each process, instead of batch_size
+    aux_loss_coef: float = 0.01  # weight of the experts' load-balancing loss
+    compile: bool | Literal["auto"] = "auto"  # use torch.compile; auto: for pretraining on a CUDA GPU, where it works
+    activation_checkpointing: bool = False  # recompute each block in the backward pass: less memory, a third slower
+    log_every: int = 10  # steps between lines of metrics; 0: only the last step
+    eval_every: int = 250  # steps between validations and samples; 0: only the last step
+    patience: int | None = None  # stop, and save, after this many validations without a new best
+    save_every: int = 250  # steps between checkpoints; 0: only the last step
+    save_minutes: float = 0.0  # also save whenever this long has passed since the last checkpoint; 0: never
+    keep_last: int = 2  # checkpoints to keep; 0: all
+    keep_steps: list[int] = field(default_factory=list)  # save a checkpoint at these steps, and never remove it
+    check_disk: bool = True  # refuse to start without room for the checkpoints and the model
+    final_folder: bool = False  # put the finished model in out_dir/final, not in out_dir itself
+    tensorboard: bool = False  # also log to out_dir/tensorboard
+    peak_tflops: float | None = None  # one device's peak TFLOP/s, for logging MFU; None: looked up for known GPUs
+    sample_prompts: list[str] = field(default_factory=list)  # prompts to complete at every validation
+    report: Callable[[dict[str, float]], None] | None = None  # in a config: called with each step's metrics
+    extra_meta: Callable[[Any], dict[str, Any]] | None = None  # in a config: adds entries to training-meta.json
+
+    ONE_OF: ClassVar = [("batch_size", "grad_accum")]
+    LIMITS: ClassVar[dict] = {"seed": (0, 2**63 - 1), "dropout": (0, 0.99)}
+    LIMITS.update(dict.fromkeys(["batch_size", "micro_batch_size", "grad_accum", "patience"], (1, math.inf)))
+    # What may differ when a run continues. Data and base model are compared by content, not by name.
+    FREE: ClassVar[set[str]] = {
+        *ScaleSettings().values(),
+        *SamplingSettings().values(),
+        *("micro_batch_size", "micro_batch_tokens", "grad_accum", "packing", "share_starts"),
+        *("compile", "activation_checkpointing", "peak_tflops", "image_dir", "merge"),
+        *("log_every", "eval_every", "save_every", "save_minutes", "keep_last", "keep_steps"),
+        *("tensorboard", "sample_prompts", "patience"),
+        *("out_dir", "overwrite", "cache_dir", "check_disk", "preview", "report", "extra_meta", "choose"),
+        *("max_steps", "epochs", "max_minutes", "min_steps", "data", "val_data", "tokenizer", "init_from"),
+    }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.grad_accum and not self.micro_batch_size:
+            raise UserError("grad_accum counts micro-batches: set micro_batch_size too, or just batch_size")
+        if self.grad_accum and self.micro_batch_size:
+            processes = self.world_size or int(os.environ.get("WORLD_SIZE", 1))
+            self.derive(batch_size=self.micro_batch_size * self.grad_accum * processes)
+            check_size("batch_size", self.batch_size, "micro_batch_size * grad_accum, over all processes,")
+        if self.compile == "auto" and self.max_minutes and self.max_minutes < 15:
+            self.derive(compile=False)  # compiling would take more of the time than it saves
+        if (self.lora_rank or self.quantize) and not self.init_from:
+            name = "lora_rank adapts" if self.lora_rank else "quantize shrinks"
+            raise UserError(f"{name} a model that is trained already: give --init_from")
+
+    def total_steps(self, examples: int) -> int:
+        """0 under max_minutes, where only the run itself can tell."""
+        if self.epochs:
+            return max(self.min_steps, math.ceil(round(self.epochs * examples / self.batch_size, 6)))
+        return self.max_steps or 0

@@ -11,17 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from common import files, prepare, token_files, vocabulary
-from common.cache import CacheSettings, cached
+from common.cache import cached
 from common.console import UserError, notice, say
 from common.corpus import RawText
-from common.records import TABLES, as_list, describe_passed, suffix
+from common.settings import SourceSettings
 from common.splits import Split
+from common.tables.records import TABLES, as_list, describe_passed, suffix
 from common.tokenizer import Tokenizer
-
-
-@dataclass(kw_only=True)
-class SourceSettings(CacheSettings, prepare.TextSettings):
-    data_weights: list[float] | None = None  # mix the entries of data in these proportions, and validate on each
 
 
 class Span(NamedTuple):

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 import model_hf
-from common import adapters, files, hf_config, hub, nf4, parts, tensors
-from common.adapters import Adapter
+from common import files, hf_config, hub, parts, tensors
 from common.console import UserError, excerpt, notice
+from common.lora import adapters, nf4
+from common.lora.adapters import Adapter
 from common.tensors import Readers
 from common.tokenizer import Tokenizer
 from model import ModelConfig

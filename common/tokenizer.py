@@ -16,7 +16,8 @@ import tiktoken
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
-from common import default_system, files, hub
+from common import files, hub
+from common.chat import default_system
 from common.console import UserError, excerpt
 
 # How text is split into words before BPE. This is Qwen2's rule, which llama.cpp knows by name.

@@ -1,10 +1,8 @@
 """Making a tokenizer: train a BPE, collect characters, or convert one of tiktoken's encodings."""
 
-import math
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any
 
 import tiktoken
 import tokenizers
@@ -14,22 +12,13 @@ from common import files
 from common.cache import cached
 from common.console import UserError, notice
 from common.corpus import RawText
-from common.headers import notice_once
-from common.settings import BaseSettings
+from common.settings import TokenizerSettings
+from common.tables.headers import notice_once
 from common.tokenizer import SPELL_BYTE, WORD_PATTERN, Tokenizer, byte_level
 
 TRAINED = ("bpe", "char")
 RESERVED = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # the end of a document, and ChatML's turn markers
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-
-
-@dataclass(kw_only=True)
-class TokenizerSettings(BaseSettings):
-    tokenizer: Literal["none"] | str | None = None  # bpe (default), char, none, a tiktoken name, a folder or a hub id
-    vocab_size: int = 4096  # upper bound on a trained BPE's vocabulary; with tokenizer=none, the number of ids
-    tokenizer_chars: int = 16_000_000  # train a BPE on this many characters, sampled across the training text
-
-    LIMITS: ClassVar[dict] = {"tokenizer_chars": (1, math.inf)}
 
 
 def existing(name: str) -> Tokenizer:

@@ -1,6 +1,6 @@
 # A tiny model that is stopped halfway through learning sums such as 3+9+0+7=19, in seconds on a CPU.
 # config/grpo.py and config/ppo.py take it further, from rewards alone.
-from common.arithmetic import worked_examples
+from common.recipes.arithmetic import worked_examples
 
 data = worked_examples()
 out_dir = "out/arithmetic"

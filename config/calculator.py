@@ -3,7 +3,7 @@
 #   python sft.py config/calculator_sft.py
 #   python grpo.py config/calculator.py
 #   python generate.py config/calculator.py --init_from=out/calculator --chat
-from common.calculator import calculator, held_out_problems, training_problems
+from common.recipes.calculator import calculator, held_out_problems, training_problems
 
 init_from = "out/calculator-sft"
 data = training_problems

@@ -1,5 +1,5 @@
 # A tiny base model with the vocabulary of tool calls. config/calculator.py says what follows.
-from common.calculator import base_text
+from common.recipes.calculator import base_text
 
 data = base_text()
 out_dir = "out/calculator-base"

@@ -1,5 +1,5 @@
 # Teaches the base model to answer sums, and to call a calculator for some of them. See config/calculator.py.
-from common.calculator import worked_examples
+from common.recipes.calculator import worked_examples
 
 init_from = "out/calculator-base"
 data = worked_examples

@@ -2,7 +2,7 @@
 #   python pretrain.py config/arithmetic.py
 #   python pretrain.py config/arithmetic.py --max_steps=1000 --out_dir=out/arithmetic-teacher
 #   python grpo.py config/on_policy.py
-from common.arithmetic import training_problems
+from common.recipes.arithmetic import training_problems
 
 init_from = "out/arithmetic"
 teacher = "out/arithmetic-teacher"

@@ -1,6 +1,6 @@
 # PPO on sums, in about a minute on a CPU. First: python pretrain.py config/arithmetic.py
 # For your own task, give rows with a prompt as --data=..., and write a reward that reads their other fields.
-from common.arithmetic import training_problems
+from common.recipes.arithmetic import training_problems
 
 init_from = "out/arithmetic"
 data = training_problems

@@ -4,8 +4,8 @@
 import os
 from pathlib import Path
 
-from common import deepspeed
 from common.console import UserError
+from common.recipes import deepspeed
 
 
 def _env(name, default, kind=str):

@@ -16,7 +16,8 @@ import pretrain
 from common import hf, model_check
 from common.console import UserError
 from common.parallel import World
-from common.sampling import SamplingSettings, complete
+from common.sampling import complete
+from common.settings import SamplingSettings
 
 
 @contextlib.contextmanager

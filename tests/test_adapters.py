@@ -12,8 +12,9 @@ from helpers import TINY_RL, TINY_SFT, call, crash_at, last_json, metrics, rando
 from safetensors.torch import load_file
 
 import sft
-from common import files, hf, lora
+from common import files, hf
 from common.console import UserError
+from common.lora import lora
 from common.tokenizer import Tokenizer
 
 CPU = torch.device("cpu")

@@ -7,8 +7,9 @@ import pytest
 from helpers import ROOT, call, crash_at, metrics
 
 import pretrain
-from common import auto, files, hf
+from common import files, hf
 from common.console import UserError
+from common.recipes import auto
 from model import ModelConfig
 
 choose = runpy.run_path(str(ROOT / "config/auto.py"))["choose"]

@@ -10,10 +10,11 @@ from helpers import from_hub, qwen_files, shared
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common import chat, vocabulary
+from common import vocabulary
+from common.chat import chat
+from common.chat.conversations import Conversation, FieldSettings, parse
+from common.chat.examples import rows_of
 from common.console import UserError
-from common.conversations import Conversation, FieldSettings, parse
-from common.examples import rows_of
 from common.tokenizer import Tokenizer
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"x": "é<"}}}

@@ -10,15 +10,15 @@ from helpers import from_hub, peak_bytes, random_model, shared, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common import chat
+from common.chat import chat
+from common.chat.conversations import FieldSettings, parse
+from common.chat.dataset import Conversations, ConversationSettings
+from common.chat.examples import Examples, ExampleSettings, rows_of
+from common.chat.packing import pack, packed_micro_batches
 from common.console import UserError
-from common.conversations import FieldSettings, parse
-from common.examples import Examples, ExampleSettings, rows_of
-from common.packing import pack, packed_micro_batches
 from common.parallel import World
-from common.records import Row
+from common.tables.records import Row
 from common.tokenizer import Tokenizer
-from dataset import Conversations, ConversationSettings
 from model import IGNORE, Packing
 
 CPU = World(torch.device("cpu"))

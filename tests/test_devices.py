@@ -9,7 +9,8 @@ from torch.profiler import profile
 
 from common import devices, run
 from common.console import UserError
-from common.sampling import SamplingSettings, complete
+from common.sampling import complete
+from common.settings import SamplingSettings
 
 
 @pytest.mark.parametrize(

@@ -18,11 +18,6 @@ def test_the_reference_is_what_the_code_generates():
     assert read(ROOT / "docs/reference.md") == generated, "run: python docs/reference.py"
 
 
-def test_the_map_names_each_shared_file_and_no_other():
-    listed = read(ROOT / "docs/code.md").split("## The files of common/")[1]
-    assert set(re.findall(r"`(\w+\.py)`", listed)) == {path.name for path in ROOT.glob("common/[!_]*.py")}
-
-
 def test_every_recipe_is_listed():
     listed = set(re.findall(r"`(\w+)`", read(ROOT / "docs/settings.md").split("## Recipes")[1].split("\n## ")[0]))
     assert {path.stem for path in ROOT.glob("config/*.py")} <= listed

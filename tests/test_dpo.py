@@ -7,9 +7,9 @@ from helpers import TINY_SFT, assert_same_curve, call, crash_at, from_hub, metri
 from safetensors.torch import load_file
 
 import dpo
-from common import chat
+from common.chat import chat
+from common.chat.examples import ExampleSettings, Pairs, rows_of
 from common.console import UserError
-from common.examples import ExampleSettings, Pairs, rows_of
 from common.tokenizer import Tokenizer
 
 ASK, GOOD, BAD = (

@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 from helpers import call, last_json, metrics, write_rows
 
-from common import hf, tasks
+from common import hf
 from common.console import UserError
-from common.records import Row
+from common.evals import tasks
+from common.tables.records import Row
 
 
 @pytest.fixture

@@ -13,8 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.axes import Axes
 
-from common import comparison, hf, state
+from common import hf, state
 from common.console import UserError
+from common.evals import comparison
 from model import nll
 
 COOLED = {"schedule": "wsd", "decay_fraction": 0.5, "max_steps": 10}

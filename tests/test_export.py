@@ -17,11 +17,14 @@ import torch
 from helpers import call, from_hub, random_model, shared
 from safetensors.torch import load_file
 
-from common import chat, hf, ollama, vocabulary
+from common import hf, vocabulary
+from common.chat import chat
+from common.chat.conversations import Conversation
+from common.chat.template import CHATML
 from common.console import UserError
-from common.conversations import Conversation
-from common.sampling import SamplingSettings, complete
-from common.template import CHATML
+from common.export import ollama
+from common.sampling import complete
+from common.settings import SamplingSettings
 from common.tokenizer import Tokenizer
 
 TEXTS = ["the cat's 12345 bird.", "小明说：“你好”", "def f(x):\n\treturn  x**2\n\n    # café", "👩‍👩‍👧 🎉!"]

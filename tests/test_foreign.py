@@ -16,13 +16,15 @@ from helpers import TINY_RL, TINY_SFT, assert_same_curve, call, crash_at, in_tur
 from safetensors.torch import load_file
 
 import sft
-from common import chat, hf, model_check
+from common import hf, model_check
+from common.chat import chat
+from common.chat.conversations import Conversation
+from common.chat.examples import Examples, ExampleSettings
 from common.console import UserError
-from common.conversations import Conversation
-from common.examples import Examples, ExampleSettings
 from common.parallel import World
-from common.records import Row
-from common.sampling import SamplingSettings, complete
+from common.sampling import complete
+from common.settings import SamplingSettings
+from common.tables.records import Row
 from common.tokenizer import Tokenizer
 
 CPU = torch.device("cpu")

@@ -9,9 +9,10 @@ import pytest
 import stages
 from helpers import TINY_RUN, call, weights_bytes
 
-from common import files, prepare, records, splits
+from common import files, prepare, splits
 from common.console import UserError
 from common.corpus import RawText
+from common.tables import records
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from common import sampling
 from common.console import UserError
-from common.sampling import SamplingSettings
+from common.settings import SamplingSettings
 from common.tokenizer import Tokenizer
 from model import KVCache, Transformer
 

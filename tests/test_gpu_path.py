@@ -7,7 +7,7 @@ from helpers import TINY_RUN, call, metrics, random_model
 from torch.utils.flop_counter import FlopCounterMode
 
 from common import kernels, parallel
-from common.packing import pack
+from common.chat.packing import pack
 from common.parallel import World
 from common.plan import flops_per_token
 

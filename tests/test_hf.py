@@ -10,7 +10,8 @@ from helpers import TINY_SFT, call, from_hub, random_model
 import model as model_file
 from common import hf, tensors
 from common.console import UserError
-from common.sampling import SamplingSettings, generate
+from common.sampling import generate
+from common.settings import SamplingSettings
 from common.tokenizer import Tokenizer
 
 CPU = torch.device("cpu")

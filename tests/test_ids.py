@@ -12,10 +12,12 @@ from helpers import TINY_RUN, call, last_json, metrics, weights_bytes, write_row
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common import id_rows, tasks, vocabulary
+from common import vocabulary
 from common.console import UserError
+from common.evals import tasks
 from common.parallel import World
-from common.records import Row
+from common.tables import id_rows
+from common.tables.records import Row
 
 IDS_RUN = TINY_RUN | {"tokenizer": "none", "vocab_size": 10}
 TOKENS = np.arange(3000) ** 2 % 7

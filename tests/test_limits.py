@@ -11,14 +11,15 @@ from helpers import TINY_RUN, call
 from huggingface_hub import errors
 
 import generate
-from common import console, hf, hub, limits
+from common import console, hf, hub
 from common.console import UserError
+from common.settings import LARGEST
 
 
 @pytest.mark.parametrize("name", ["batch_size", "n_layer", "vocab_size", "dim", "seq_len", "n_experts"])
 def test_a_size_past_its_limit_is_refused_before_any_work(name):
-    with pytest.raises(UserError, match=f"{name} must be at most {limits.LARGEST[name]:,}"):
-        call("pretrain", **TINY_RUN | {name: limits.LARGEST[name] + 1}, data="never read")
+    with pytest.raises(UserError, match=f"{name} must be at most {LARGEST[name]:,}"):
+        call("pretrain", **TINY_RUN | {name: LARGEST[name] + 1}, data="never read")
 
 
 @pytest.mark.parametrize("layers", [10**9, -1, "12", 1.5])

@@ -20,11 +20,11 @@ from helpers import (
 
 import model as model_file
 import pretrain
-from common import activations, devices, hf, settings, shortcuts
+from common import activations, cli, devices, hf, shortcuts
 from common.console import UserError
-from common.lora import LoraSettings
 from common.parallel import World
 from common.plan import Plan, total_memory
+from common.settings import LoraSettings
 from common.tokenizer import Tokenizer
 from model import ModelConfig
 
@@ -91,7 +91,7 @@ def test_a_run_that_is_made_to_fit_has_the_same_curve(tmp_path, text_file, monke
 
 
 def test_the_plan_returns_the_fitted_settings_and_leaves_the_scripts_alone(text_file):
-    cfg = settings.parse(pretrain.Settings, flags(**TINY_RUN | {"data": text_file, "micro_batch_size": None}))
+    cfg = cli.parse(pretrain.Settings, flags(**TINY_RUN | {"data": text_file, "micro_batch_size": None}))
     blueprint, corpus = pretrain.open_inputs(cfg)
     plan = Plan(blueprint, cfg, World(CPU), corpus)
     fitted = plan.fit()

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import model as model_file
 from common import attention, fast_loss, hf, kernels, model_check, shortcuts
-from common.packing import pack
+from common.chat.packing import pack
 from common.parallel import World
 from common.sampling import next_logits
 from model import KVCache, ModelConfig

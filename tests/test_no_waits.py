@@ -11,10 +11,11 @@ from pretend_gpu import by_line, gpu
 
 import pretrain
 from common import checkpoint, kernels, orthogonal, shortcuts
-from common.optim import OptimizerSettings, clip_and_step, make_optimizer
+from common.optim import clip_and_step, make_optimizer
 from common.parallel import World
 from common.run_folder import RunFolder
-from common.sampling import SamplingSettings, complete
+from common.sampling import complete
+from common.settings import OptimizerSettings, SamplingSettings
 
 CPU = torch.device("cpu")
 ON_GPU = TINY_RUN | {"device": "cuda", "dtype": "auto", "compile": False, "eval_every": 0, "save_every": 0}

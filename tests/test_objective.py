@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 from helpers import TINY_RUN, TINY_SFT, assert_same_curve, call, metrics, random_model, write_rows
 
-from common import chat, hf
+from common import hf
+from common.chat import chat
+from common.chat.conversations import Conversation
 from common.console import UserError
-from common.conversations import Conversation
 from common.objective import soft_loss
 
 CPU = torch.device("cpu")

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 import pretrain
 from common import optim, sharding
-from common.optim import OptimizerSettings, clip_and_step, make_optimizer
-from common.schedule import ScheduleSettings, lr_factor
+from common.optim import clip_and_step, make_optimizer
+from common.schedule import lr_factor
+from common.settings import OptimizerSettings, ScheduleSettings
 
 NO_SCALER = torch.amp.GradScaler("cpu", enabled=False)
 

@@ -6,7 +6,7 @@ import pytest
 from helpers import TINY_SFT, call, crash_at, launch, metrics, weights_bytes, write_rows
 
 import sft
-from common import settings, usage
+from common import cli, usage
 from common.console import UserError
 
 
@@ -64,13 +64,13 @@ def test_two_processes_make_one_wandb_run(chat_run, chat_file, tmp_path, monkeyp
 )
 def test_an_unknown_setting_gets_a_hint_only_if_there_is_a_good_one(flag, hint):
     with pytest.raises(UserError, match=hint):
-        settings.parse(sft.Settings, [flag])
+        cli.parse(sft.Settings, [flag])
 
 
 def test_a_constant_in_a_config_is_told_of_the_underscore(tmp_path):
     (tmp_path / "mine.py").write_text("SHOP = 'a'\n")
     with pytest.raises(UserError, match="call it _SHOP"):
-        settings.parse(sft.Settings, [str(tmp_path / "mine.py")])
+        cli.parse(sft.Settings, [str(tmp_path / "mine.py")])
 
 
 def test_help_leads_with_a_dozen_settings_and_lists_each_once():

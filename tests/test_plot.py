@@ -5,8 +5,8 @@ from helpers import TINY_RUN, call, flags, metrics
 from matplotlib.figure import Figure
 
 import plot
-from common.comparison import Curves
 from common.console import UserError
+from common.evals.comparison import Curves
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from common import corpus, prepare, vocabulary
 from common.console import UserError
+from common.settings import TokenizerSettings
 
 
 def read(folder, split):
@@ -74,7 +75,7 @@ def test_validation_text_never_trains_the_bpe(tmp_path, named):
 def test_the_bpe_sample_keeps_to_its_budget_and_spans_the_text(tmp_path):
     (tmp_path / "a.jsonl").write_text(jsonl(f"{number:04}" for number in range(1000)))
     with patch.object(vocabulary, "train_bpe", lambda texts, size: list(texts)):
-        cfg = vocabulary.TokenizerSettings(vocab_size=300, tokenizer_chars=500)
+        cfg = TokenizerSettings(vocab_size=300, tokenizer_chars=500)
         sample = vocabulary.make(cfg, vocabulary.sample([corpus.RawText([str(tmp_path)], [], 0.0, "text")], cfg))
     assert sample == [f"{number:04}" for number in range(0, 1000, 8)]
 

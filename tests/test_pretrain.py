@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from helpers import ROOT, TINY_RUN, call, launch, metrics, weights_bytes
 
 import pretrain
-from common import hf, hf_config, parallel, settings
+from common import cli, hf, hf_config, parallel
 from common.console import UserError
 from model import Transformer
 
@@ -150,7 +150,7 @@ def test_a_mistake_ends_in_one_line_and_a_failing_status(tmp_path):
 
 @pytest.mark.parametrize(("recipe", "millions"), [("minimind", 26.9), ("gpt2_124m", 123.6)])
 def test_recipes_have_their_stated_size(recipe, millions):
-    cfg = settings.parse(pretrain.Settings, [str(ROOT / f"config/{recipe}.py"), "--data=x"])
+    cfg = cli.parse(pretrain.Settings, [str(ROOT / f"config/{recipe}.py"), "--data=x"])
     with torch.device("meta"):
         model = Transformer(hf_config.new_config(cfg, 50257 if cfg.tokenizer == "gpt2" else cfg.vocab_size, seq_len=8))
     assert round(sum(p.numel() for p in model.parameters()) / 1e6, 1) == millions

@@ -10,9 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common import records, streams
+from common import streams
 from common.console import UserError
 from common.corpus import RawText
+from common.tables import records
 
 TEXT = st.text(st.sampled_from('ab ,;|\t\n"\\[]{}é小😀\u2028\x85'), max_size=12)
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | TEXT

@@ -9,7 +9,7 @@ import sys
 import pytest
 from helpers import ROOT, metrics, weights_bytes
 
-from common import results
+from common.export import results
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs bash")
 

@@ -6,8 +6,8 @@ import statistics
 import pytest
 from helpers import TINY_SFT, call, last_json, metrics, write_rows
 
-from common import tasks
 from common.console import UserError
+from common.evals import tasks
 
 
 def read(path):

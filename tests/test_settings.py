@@ -9,8 +9,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import prepare_data
+from common.cli import parse
 from common.console import UserError
-from common.settings import BaseSettings, parse
+from common.settings import BaseSettings
 
 
 @dataclass(kw_only=True)
@@ -31,7 +32,7 @@ class Settings(BaseSettings):
     LIMITS: ClassVar = {"lr": (0, 1)}
 
     def __post_init__(self):
-        self.hidden = self.hidden or 4 * self.dim
+        self.derive(hidden=self.hidden or 4 * self.dim)
 
 
 @pytest.fixture
@@ -123,3 +124,10 @@ def test_help_lists_every_setting_with_its_default_and_meaning():
     meanings = dict(line.split(maxsplit=1) for line in lines if line.startswith("  --"))
     assert set(meanings) == {f"--{f.name}={f.default!r}" for f in fields(prepare_data.Settings) if f.init}
     assert meanings["--vocab_size=4096"].startswith("upper bound")
+
+
+def test_settings_are_frozen_and_a_copy_takes_changes():
+    cfg = parse(prepare_data.Settings, ["--data=no such file", "--vocab_size=300"])
+    with pytest.raises(AttributeError, match="settings do not change"):
+        cfg.vocab_size = 400
+    assert (cfg.updated(vocab_size=400).vocab_size, cfg.vocab_size) == (400, 300)

@@ -7,8 +7,10 @@ from helpers import TINY_SFT, call, crash_at, from_hub, launch, metrics, random_
 from safetensors.torch import load_file
 
 import sft
-from common import hf, lora, stdlib
+from common import hf, stdlib
 from common.console import UserError
+from common.lora import lora
+from common.settings import LoraSettings
 from common.tokenizer import Tokenizer
 
 CPU = torch.device("cpu")
@@ -100,7 +102,7 @@ def test_a_base_in_half_precision_stays_so_and_gives_the_gradients_of_fp32():
     gradients = []
     for dtype in (torch.bfloat16, torch.float32):
         model = random_model()
-        lora.attach(model, lora.LoraSettings(lora_rank=2), "base", dtype, [298])
+        lora.attach(model, LoraSettings(lora_rank=2), "base", dtype, [298])
         stored = random_model(seed=1).bfloat16().state_dict()
         model.load_state_dict(stored, strict=False)
         assert model.lm_head.weight.dtype == dtype

@@ -28,7 +28,7 @@ from helpers import (
 from safetensors.torch import load_file
 
 import sft
-from common import hf, settings
+from common import cli, hf
 from common.console import UserError
 from common.tokenizer import Tokenizer
 
@@ -275,7 +275,7 @@ def test_the_7b_recipe_runs_unchanged_on_a_tiny_qwen2(operator):
 def test_a_deepspeed_file_is_honoured_and_the_rest_of_it_listed(operator, monkeypatch, capsys, content, expected):
     (operator / "ds.json").write_text(json.dumps(content | {"optimizer": {"type": "Adam"}}), encoding="utf-8-sig")
     monkeypatch.setenv("ZY_DS_CONFIG", str(operator / "ds.json"))
-    cfg = settings.parse(sft.Settings, [str(ROOT / "config/qwen2_5_7b.py")])
+    cfg = cli.parse(sft.Settings, [str(ROOT / "config/qwen2_5_7b.py")])
     assert (cfg.zero_stage, cfg.offload, cfg.dtype, cfg.grad_clip) == expected
     assert capsys.readouterr().err.endswith("ignored: optimizer.type\n")
 
@@ -289,5 +289,5 @@ def test_a_missing_model_or_deepspeed_file_gives_status_2(operator, monkeypatch,
         sys, "argv", ["sft.py", "config/qwen2_5_7b.py", "--local_rank=0", "--zero_stage=0", "--offload=False"]
     )
     with pytest.raises(SystemExit) as stop:
-        settings.launch(sft.main, sft.Settings)
+        cli.launch(sft.main, sft.Settings)
     assert stop.value.code == 2 and message in capsys.readouterr().err

@@ -6,12 +6,12 @@ from helpers import TINY_SFT, call, qwen_files, weights_bytes, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common import chat, example_cache, replies
-from common.conversations import Conversation
-from common.examples import Examples
-from common.skeletons import Skeletons
-from common.template import CHATML
-from common.templates import TemplateSettings
+from common.chat import chat, example_cache, replies
+from common.chat.conversations import Conversation
+from common.chat.examples import Examples
+from common.chat.skeletons import Skeletons
+from common.chat.template import CHATML
+from common.chat.templates import TemplateSettings
 from common.tokenizer import Tokenizer
 
 WORDS = ["a", "B", " ", "\n", "<think>", "</think>", "<|im_end|>", "<tool_response>", "/shout", "stop", "é", '"']

@@ -13,7 +13,8 @@ from helpers import call
 from common import vocabulary
 from common.cache import cached
 from common.console import UserError
-from common.sources import SourceSettings, open_sources
+from common.settings import SourceSettings
+from common.sources import open_sources
 
 
 @pytest.fixture(autouse=True)

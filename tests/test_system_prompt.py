@@ -7,8 +7,8 @@ import transformers
 from helpers import TINY_SFT, call, write_rows
 from test_export import llama_server
 
-from common import chat
-from common.conversations import Conversation
+from common.chat import chat
+from common.chat.conversations import Conversation
 from common.tokenizer import Tokenizer
 
 SYSTEM = 'Say "hi" {{ 1 + 1 }} {% raw %} \\ 小明\nand stop.'

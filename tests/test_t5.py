@@ -14,14 +14,16 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import seq2seq
-from common import hf, settings, translation
+from common import cli, hf
 from common.batching import ByLength
+from common.chat.conversations import FieldSettings
+from common.chat.examples import Tally
 from common.console import UserError
-from common.conversations import FieldSettings
-from common.examples import Tally
-from common.schedule import ScheduleSettings, lr_factor
-from common.text_pairs import TextPairs, read_pairs
-from common.translation import BeamSettings
+from common.inference import translation
+from common.inference.text_pairs import TextPairs, read_pairs
+from common.inference.translation import BeamSettings
+from common.schedule import lr_factor
+from common.settings import ScheduleSettings
 
 CPU = torch.device("cpu")
 WORDS = {"cat": "猫", "dog": "狗", "sees": "看", "likes": "爱", "bird": "鸟", "sea": "海"}
@@ -162,7 +164,7 @@ def test_two_processes_give_the_curve_of_one_sharded_or_not(pairs, translator, t
 def test_a_held_out_source_takes_all_its_targets_along(tmp_path):
     rows = [{"prompt": f"q{i % 50}", "response": f"a{i}"} for i in range(150)]
     flags = [f"--data={write_rows(tmp_path / 'rows.jsonl', rows)}", "--val_fraction=0.2", "--tokenizer=char"]
-    data = TextPairs(settings.parse(seq2seq.Settings, flags), None)
+    data = TextPairs(cli.parse(seq2seq.Settings, flags), None)
     trained = {data.tokenizer.decode(data[index][0][:-1].tolist()) for index in range(len(data))}
     assert [len(targets) for targets in data.references.values()] == [3] * 10
     assert len(data) == 120 and len(trained) == 40 and trained.isdisjoint(data.references)

@@ -7,8 +7,9 @@ import random
 
 import pytest
 
-from common import json_rows, records, streams
+from common import streams
 from common.console import UserError
+from common.tables import json_rows, records
 
 PIECES = ["word", "two words", " ", '"', '"', '""', "\t", "\n", "\n", ",", ";", "|", "\\", "é小", "7", "'", "\u2028"]
 PAIRS = [{"prompt": "Who?", "response": "Me, I think."}, {"prompt": "Où?", "response": "Là."}]

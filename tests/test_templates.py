@@ -8,12 +8,12 @@ import tokenizers
 import transformers
 from helpers import TINY_SFT, call
 
-from common import chat
+from common.chat import chat
+from common.chat.conversations import Conversation
+from common.chat.examples import Examples, ExampleSettings, rows_of
+from common.chat.template import CHATML
+from common.chat.templates import TemplateSettings
 from common.console import UserError
-from common.conversations import Conversation
-from common.examples import Examples, ExampleSettings, rows_of
-from common.template import CHATML
-from common.templates import TemplateSettings
 from common.tokenizer import Tokenizer
 
 # As DeepSeek-R1's: it cuts the reasoning from every reply, and opens a block when it asks.

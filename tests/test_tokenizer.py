@@ -66,7 +66,7 @@ def path(tmp_path_factory):
 
 def encode_in_pieces(path, text, tokenizer, block, max_run):
     path.write_text(text, encoding="utf-8")
-    with patch.multiple(corpus, BLOCK=block, MAX_RUN=max_run), patch("common.records.BLOCK", block):
+    with patch.multiple(corpus, BLOCK=block, MAX_RUN=max_run), patch("common.tables.records.BLOCK", block):
         pieces = list(corpus.RawText([str(path)], [], 0.0, "text").pieces())
     assert len(pieces) > 1
     return [id for _, ids in prepare.encode_in_order(iter(pieces), tokenizer) for id in ids.tolist()]

@@ -21,14 +21,17 @@ from helpers import (
 )
 
 import grpo
-from common import chat, hf, rollouts, settings, tools
+from common import cli, hf
+from common.chat import chat
+from common.chat.conversations import Conversation
+from common.chat.templates import TemplateSettings
 from common.console import UserError
-from common.conversations import Conversation
-from common.episodes import ToolUse
+from common.inference import tools
+from common.inference.episodes import ToolUse
+from common.inference.tool_calls import Call, calling
 from common.parallel import World
-from common.templates import TemplateSettings
+from common.rl import rollouts
 from common.tokenizer import Tokenizer
-from common.tool_calls import Call, calling
 
 CPU = World(torch.device("cpu"))
 
@@ -165,7 +168,7 @@ def caller(tmp_path_factory, base_run):
 def test_a_rollout_of_several_turns_has_the_log_probabilities_that_were_sampled(caller, monkeypatch):
     from common import sampling
 
-    cfg = settings.parse(grpo.Settings, [str(caller / "task.py"), "--init_from=x", "--batch_size=12"])
+    cfg = cli.parse(grpo.Settings, [str(caller / "task.py"), "--init_from=x", "--batch_size=12"])
     model, tokenizer = hf.load(str(caller / "run"), CPU.device)
     drawn, pick = [], sampling.pick
 

@@ -8,13 +8,13 @@ from helpers import peak_bytes
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common import chat, notation
+from common.chat import chat, notation
+from common.chat.conversations import FieldSettings, parse
+from common.chat.examples import Examples, ExampleSettings, Pairs, rows_of
+from common.chat.template import Template
+from common.chat.turns import ROLES, messages_of
 from common.console import UserError
-from common.conversations import FieldSettings, parse
-from common.examples import Examples, ExampleSettings, Pairs, rows_of
-from common.records import Row
-from common.template import Template
-from common.turns import ROLES, messages_of
+from common.tables.records import Row
 
 TOOL = {"name": "tide", "parameters": {"properties": {"port": {"type": "string"}}}}
 CALL = {"name": "tide", "arguments": {"port": "Rye"}}

@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 
 import sft
 from common import hf
+from common.chat.conversations import IMAGE, FieldSettings, parse
+from common.chat.images import Gallery, VisionSettings, open_picture, with_vision
 from common.console import UserError
-from common.conversations import IMAGE, FieldSettings, parse
-from common.images import Gallery, VisionSettings, open_picture, with_vision
-from common.records import Row
+from common.tables.records import Row
 from model_vision import Tower
 
 ANSWERS = {"red": "a bird.", "blue": "the sea!", "white": "us."}

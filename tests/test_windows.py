@@ -69,12 +69,12 @@ def test_a_file_that_stays_held_fails_within_seconds_and_keeps_its_content(tmp_p
 def test_pipes_carry_utf8_under_a_legacy_code_page():
     script = """
 import sys
-from common import settings
+from common import cli, settings
 def main(cfg):
     line = input()
     print(line, len(line))
     print(line, file=sys.stderr)
-settings.launch(main, settings.BaseSettings)
+cli.launch(main, settings.BaseSettings)
 """
     options = {"env": os.environ | {"PYTHONIOENCODING": "cp1252"}, "capture_output": True, "encoding": "utf-8"}
     result = subprocess.run([sys.executable, "-c", script], input="小明\n", cwd=ROOT, **options)

@@ -1,0 +1,216 @@
+"""Running a chat template in Jinja's sandbox, as transformers does, and noting what each message became."""
+
+import itertools
+import json
+import re
+import uuid
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+import jinja2
+from jinja2 import nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from common.chat.conversations import Conversation
+from common.chat.turns import Message
+from common.console import UserError
+
+CHATML = (
+    r"{%- for message in messages %}"
+    r"{{- '<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>\n' }}"
+    r"{%- endfor %}"
+    r"{%- if add_generation_prompt %}{{- '<|im_start|>assistant\n' }}{%- endif %}"
+)
+
+PLAIN = (
+    "{%- for message in messages %}"
+    "{{- message['content'] + (eos_token if message['role'] == 'assistant' else '') }}"
+    "{%- endfor %}"
+)
+
+# Put before a template that knows no tools, this writes them into plain turns. It is part of the template,
+# so other programs render what was trained. A conversation without tools comes out as before.
+TOOLS_AS_TEXT = r"""{%- set plain = namespace(turns=[], text='', listing='') %}
+{%- if tools %}
+    {%- set plain.listing = 'Call one of these tools by writing its name and arguments as JSON in <tool_call> tags:' %}
+    {%- for tool in tools %}{% set plain.listing = plain.listing + '\n' + (tool | tojson) %}{% endfor %}
+    {%- if messages[0]['role'] != 'system' %}
+        {%- set plain.turns = [{'role': 'system', 'content': plain.listing}] %}
+    {%- endif %}
+{%- endif %}
+{%- for turn in messages %}
+    {%- set plain.text = turn['content'] or '' %}
+    {%- if loop.first and turn['role'] == 'system' and tools %}
+        {%- set plain.text = plain.text + '\n\n' + plain.listing %}
+    {%- elif turn['role'] == 'tool' %}
+        {%- set plain.text = '<tool_response>\n' + plain.text + '\n</tool_response>' %}
+    {%- endif %}
+    {%- for call in turn['tool_calls'] or [] %}
+        {%- set body = {'name': call['function']['name'], 'arguments': call['function']['arguments']} | tojson %}
+        {%- set plain.text = (plain.text + '\n' if plain.text else '') + '<tool_call>\n' + body + '\n</tool_call>' %}
+    {%- endfor %}
+    {%- set role = 'user' if turn['role'] == 'tool' else turn['role'] %}
+    {%- set plain.turns = plain.turns + [{'role': role, 'content': plain.text, 'number': turn['number']}] %}
+{%- endfor %}
+{%- set messages = plain.turns %}
+"""
+
+# These two stand before a template that refuses two turns of one speaker in a row, or a system turn.
+JOINED_TURNS = r"""{%- set joined = namespace(turns=[]) %}
+{%- for turn in messages %}
+    {%- if turn['role'] == 'user' and joined.turns and joined.turns[-1]['role'] == 'user' %}
+        {%- set both = joined.turns[-1]['content'] + '\n\n' + turn['content'] %}
+        {%- set joined.turns = joined.turns[:-1] + [{'role': 'user', 'content': both, 'number': turn['number']}] %}
+    {%- else %}
+        {%- set joined.turns = joined.turns + [turn] %}
+    {%- endif %}
+{%- endfor %}
+{%- set messages = joined.turns %}
+"""
+
+SYSTEM_AS_USER = r"""{%- if messages[0]['role'] == 'system' and messages[1:] and messages[1]['role'] == 'user' %}
+    {%- set both = messages[0]['content'] + '\n\n' + messages[1]['content'] %}
+    {%- set messages = [{'role': 'user', 'content': both, 'number': messages[1]['number']}] + messages[2:] %}
+{%- endif %}
+"""
+
+_MARK = uuid.uuid4().hex  # no text holds it
+_SOME_REPLY = "reply"  # labels a reply that lost its number because the template rebuilt it, as Mistral's do
+
+
+def _mark(item: Any, opens: bool) -> str:
+    if not isinstance(item, dict):
+        return ""
+    label = item.get("number", _SOME_REPLY if item.get("role") == "assistant" else None)
+    if not (isinstance(label, int) or label == _SOME_REPLY):
+        return ""
+    return f"{_MARK}{label};" if opens else f"{_MARK};"
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=str, **options)  # Jinja's own escapes HTML
+
+
+def _raise(message: str) -> None:
+    raise jinja2.TemplateError(message)
+
+
+def _for_template(message: Message, null_content: bool, json_arguments: bool) -> Message:
+    if reasoning := message.get("reasoning_content"):
+        message = message | {"reasoning": reasoning, "thinking": reasoning}  # templates differ in the name they read
+    if "tool_calls" in message and null_content:
+        message = message | {"content": message["content"] or None}
+    if "tool_calls" in message and json_arguments:
+        calls = []
+        for call in message["tool_calls"]:
+            calls.append(call | {"function": call["function"] | {"arguments": _to_json(call["function"]["arguments"])}})
+        message = message | {"tool_calls": calls}
+    return message
+
+
+def _inspected(tree: nodes.Template) -> tuple[set[str], set[str], bool]:
+    """The texts that a template searches for, those that it compares with, and whether that is all that it asks."""
+    sought: set[str] = set()
+    compared: set[str] = set()
+    is_transparent = True
+
+    def texts(node: nodes.Node) -> set[str]:
+        constants = [node] if isinstance(node, nodes.Const) else node.find_all(nodes.Const)
+        return {one.value for one in constants if isinstance(one.value, str)}
+
+    for test in tree.find_all(nodes.Compare):
+        for operand in test.ops:
+            compared |= texts(test.expr) | texts(operand)
+            if operand.op in ("in", "notin") and not isinstance(operand.expr, nodes.List | nodes.Tuple):
+                sought |= texts(test.expr)
+                is_transparent &= isinstance(test.expr, nodes.Const)
+            is_transparent &= not any(map(_looks_inside, (test.expr, operand.expr)))
+    call: Any
+    for call in tree.find_all((nodes.Call, nodes.Filter)):
+        name = call.name if isinstance(call, nodes.Filter) else getattr(call.node, "attr", "")
+        if name in ("startswith", "endswith", "split", "rsplit", "partition", "rpartition", "find", "count", "replace"):
+            sought |= texts(call.args[0]) if call.args else {" "}
+            is_transparent &= all(isinstance(one, nodes.Const) for one in call.args[:1])
+        elif name in ("strip", "lstrip", "rstrip", "trim"):
+            sought |= {letter for one in call.args for text in texts(one) for letter in text if not letter.isspace()}
+        elif isinstance(call, nodes.Call):
+            is_transparent &= name in ("", "items", "get")
+    return sought, compared, is_transparent
+
+
+def _looks_inside(node: nodes.Node) -> bool:
+    """Whether an expression takes a part of a message's content, as `content[0]` does."""
+    indexed = (one.node for one in [node, *node.find_all(nodes.Getitem)] if isinstance(one, nodes.Getitem))
+    for one in indexed:
+        name = getattr(one, "attr", getattr(one, "name", ""))  # message.content, or a variable
+        key = getattr(one, "arg", one)  # message["content"]
+        if getattr(key, "value", name) == "content":
+            return True
+    return False
+
+
+class Template:
+    """Each loop over messages is made to mark where a pass begins and ends.
+
+    So the mask needs no search for role tokens, and holds for templates that rewrite earlier turns.
+    """
+
+    def __init__(self, source: str, variables: dict[str, str]) -> None:
+        self.source = source
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        sandbox.filters |= {"tojson": _to_json, "flatlm_mark": _mark}
+        sandbox.globals |= {"raise_exception": _raise, "strftime_now": datetime.now().strftime, **variables}
+        # transformers' own tag for marking replies, which changes no text.
+        source = re.sub(r"({%-?\s*)generation(\s*-?%})", r"\1if true\2", source)
+        source = re.sub(r"({%-?\s*)endgeneration(\s*-?%})", r"\1endif\2", source)
+        try:
+            tree = sandbox.parse(source)
+            self.sought_texts, self.compared_texts, self.is_transparent = _inspected(tree)
+            for loop in list(tree.find_all(nodes.For)):
+                if isinstance(loop.target, nodes.Name):
+                    item = nodes.Name(loop.target.name, "load")
+                    marks = [nodes.Filter(item, "flatlm_mark", [nodes.Const(x)], [], None, None) for x in (True, False)]
+                    loop.body = [nodes.Output(marks[:1]), *loop.body, nodes.Output(marks[1:])]
+            tree.set_lineno(1).set_environment(sandbox)
+            self._compiled = sandbox.from_string(tree)
+        except jinja2.TemplateError as error:
+            raise UserError(f"the chat template is not valid Jinja: {error}") from error
+
+    def render(self, conversation: Conversation, add_generation_prompt: bool) -> list[tuple[int | None, str]]:
+        """The text in pieces, each with the number of the message that it came from, if any."""
+        has_calls = any("tool_calls" in message for message in conversation.messages)
+        return self._render(conversation, add_generation_prompt, self.call_form if has_calls else (False, False))
+
+    @cached_property
+    def call_form(self) -> tuple[bool, bool]:
+        """Whether the template writes a call only if the content is None, and only if the arguments are a string."""
+        call = {"type": "function", "function": {"name": "a_probe", "arguments": {"x": 1}}}
+        turns: list[Message] = [{"role": "user", "content": "a"}]
+        turns.append({"role": "assistant", "content": "", "tool_calls": [call]})
+        for form in itertools.product((False, True), repeat=2):
+            with suppress(UserError):
+                if any("a_probe" in text for _, text in self._render(Conversation(turns), False, form)):
+                    return form[0], form[1]
+        return False, False
+
+    def _render(
+        self, conversation: Conversation, add_generation_prompt: bool, form: tuple[bool, ...]
+    ) -> list[tuple[int | None, str]]:
+        messages = [_for_template(one, *form) | {"number": number} for number, one in enumerate(conversation.messages)]
+        try:
+            text = self._compiled.render(
+                messages=messages, tools=conversation.tools, add_generation_prompt=add_generation_prompt
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise UserError(f"the chat template refuses this conversation ({error})") from error
+        parts = ["", *re.split(rf"{_MARK}(\w*);", text)]
+        pieces = [(label, piece) for label, piece in zip(parts[::2], parts[1::2], strict=True) if piece]
+        replies = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+        rebuilt = [place for place, (label, piece) in enumerate(pieces) if label == _SOME_REPLY and piece.strip()]
+        numbers = dict(zip(rebuilt, replies, strict=True)) if len(rebuilt) == len(replies) else {}
+        numbers |= {place: int(label) for place, (label, _) in enumerate(pieces) if label.isdecimal()}
+        return [(numbers.get(place), piece) for place, (_, piece) in enumerate(pieces)]

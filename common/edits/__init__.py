@@ -1,0 +1,1 @@
+"""What is loaded only after a model file has been edited."""

@@ -1,0 +1,1 @@
+"""Getting a model into llama.cpp and Ollama."""

@@ -1,0 +1,1 @@
+"""Using a trained model: answering prompts, calling tools and translating."""

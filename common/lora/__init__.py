@@ -1,0 +1,1 @@
+"""Training adapters on a frozen model, which may be held in 4 bits."""

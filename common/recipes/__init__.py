@@ -1,0 +1,1 @@
+"""Code that only some recipes in config/ need."""

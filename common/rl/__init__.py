@@ -1,0 +1,1 @@
+"""What GRPO and PPO share: rollouts, rewards and the critic."""

@@ -1,0 +1,268 @@
+"""What GRPO and PPO learn from: prompts, the completions that the model samples, and their rewards."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from common import files, retry
+from common.batching import Batch, hold_out, micro_batches, of_step, stable_hash
+from common.chat import chat, conversations, transcripts
+from common.chat.examples import Tally
+from common.chat.packing import PackSettings, Tokens, lay_out, measure_all
+from common.chat.templates import TemplateSettings
+from common.chat.tuning import TuneSettings
+from common.chat.turns import Message
+from common.console import UserError, say
+from common.inference.episodes import Episode, ToolUse
+from common.inference.tools import ToolSettings
+from common.parallel import World, evaluating
+from common.rl import rewards
+from common.rl.rewards import Reward
+from common.sampling import Completion, complete
+from common.settings import SamplingSettings
+from common.splits import Split
+from common.tables.records import Row
+from common.tables.rows import RowSettings, RowSource, name_of, rows_for, validation_of
+from common.tokenizer import Tokenizer
+from model import Transformer
+
+
+@dataclass(kw_only=True)
+class RolloutSettings(TuneSettings, PackSettings, ToolSettings, TemplateSettings, RowSettings):
+    reward: Reward | list[Reward] | None = None  # in a config: reward(prompts, completions, **columns), or a list
+    reward_weights: list[float] | None = None  # one for each reward function; None: they are added up
+    preview: int = 0  # print the rollouts of this many prompts, with their rewards and trained tokens, and exit
+    prompt_field: str | None = None  # the field with the text or the turns; None: prompt, question and the like
+    seq_len: int = 2048  # token limit of a prompt plus its completion; longer prompts are dropped and counted
+    rollout_batch_size: int = 64  # completions that one process samples at once; lowered if memory is short
+    clip_low: float = 0.2  # the ratio of new to old probability is clipped below at 1 - clip_low
+    clip_high: float = 0.2  # the ratio of new to old probability is clipped above at 1 + clip_high
+    temperature: float = 1.0  # sampling temperature of the rollouts, also used for their log-probabilities
+    top_k: int | None = None
+    weight_decay: float | None = 0.0
+
+    LR_SHARE: ClassVar[float] = 0.1
+    LIMITS: ClassVar[dict] = {"rollout_batch_size": (1, math.inf), "max_new_tokens": (1, math.inf)}
+    LIMITS.update(clip_low=(0, 1), temperature=(0.01, 100), reward_weights=(-math.inf, math.inf))
+    FREE: ClassVar[set[str]] = TuneSettings.FREE - SamplingSettings().values().keys() | {"rollout_batch_size"}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        rewards.weights_of(self.reward, self.reward_weights)
+        if not (self.reward or getattr(self, "teacher", None)):
+            raise UserError(
+                "no reward: define reward(prompts, completions, **columns) in a config, as config/grpo.py does"
+            )
+
+    @property
+    def is_rewarded(self) -> bool:
+        """False if only a teacher is learnt from. Reward functions with the weight 0 are then merely logged."""
+        return bool(self.reward) and any(self.reward_weights or [1])
+
+    def policy(self, logits: Tensor, targets: Tensor, places: Tensor) -> Tensor:
+        """Each token's log-probability and entropy (N, 2), at the temperature at which it was sampled."""
+        log_probs = (logits / self.temperature).log_softmax(dim=-1)
+        entropy = -(log_probs.detach().exp() * log_probs.detach()).sum(dim=-1)
+        return torch.stack([log_probs.gather(1, targets[:, None])[:, 0], entropy], dim=1)
+
+
+def clipped_loss(log_ratio: Tensor, advantages: Tensor, cfg: RolloutSettings) -> tuple[Tensor, Tensor]:
+    """Schulman et al. 2017: -min(ratio * A, clip(ratio) * A), and where the clip took effect."""
+    ratio = log_ratio.exp()
+    free, clipped = ratio * advantages, ratio.clamp(1 - cfg.clip_low, 1 + cfg.clip_high) * advantages
+    return -torch.minimum(free, clipped), clipped < free
+
+
+class Prompt(NamedTuple):
+    given: Any  # as the row has it: text, or turns
+    ids: list[int]
+    columns: dict[str, Any]
+    row: Any = None  # all of its fields
+    turns: Sequence[Message] = ()
+
+
+class _Written(NamedTuple):
+    place: int  # of its prompt, among the step's
+    completion: Completion
+    episode: Episode | None
+
+
+@dataclass
+class Rollout:
+    """A step's completions, those of one prompt side by side. Every process has all of them."""
+
+    prompts: list[Prompt]
+    completions: list[Completion]
+    rewards: Tensor  # (S)
+    cfg: RolloutSettings
+    world: World
+    episodes: Sequence[Episode] = ()  # with tools: for each completion, also the turns between its replies
+    parts: dict[str, Tensor] = field(default_factory=dict)  # of several reward functions, each one's scores
+
+    def __post_init__(self) -> None:
+        self.lengths = torch.tensor([len(completion.ids) for completion in self.completions])
+        self.examples: list[list[Tokens]] = []
+        episodes = self.episodes or [Episode(one.ids, [True] * len(one.ids)) for one in self.completions]
+        for prompt, episode in zip(self.prompts, episodes, strict=True):
+            trained = [False] * len(prompt.ids) + episode.sampled
+            self.examples.append([(np.array(prompt.ids + episode.ids), np.array(trained))])
+
+    def batches(self, chosen: Sequence[int]) -> list[Batch]:
+        """This process's micro-batches of these completions."""
+        batches = lay_out([self.examples[index] for index in chosen], self.cfg, self.world)
+        return [batch._replace(examples=[chosen[place] for place in batch.examples]) for batch in batches]
+
+    def measure(self, model: nn.Module) -> list[Tensor]:
+        """For each completion, its tokens' log-probabilities under a policy, or their values under a critic."""
+        measured = measure_all(model, self.examples, self.cfg.policy, self.cfg, self.world)
+        return [values[:, 0] for values in measured]
+
+    def figures(self) -> dict[str, float]:
+        stopped = sum(completion.stopped for completion in self.completions) / len(self.completions)
+        metrics = {"reward": self.rewards.mean().item()} if self.cfg.is_rewarded else {}
+        metrics |= {f"reward/{name}": scores.mean().item() for name, scores in self.parts.items()}
+        metrics |= {"length": self.lengths.float().mean().item(), "stopped": stopped}
+        if self.episodes:
+            counts = np.mean([(one.replies, one.calls, one.errors) for one in self.episodes], axis=0)
+            metrics |= dict(zip(["turns", "tool_calls", "tool_errors"], counts.tolist(), strict=True))
+        return metrics
+
+
+class Prompts:
+    def __init__(self, cfg: RolloutSettings, tokenizer: Tokenizer, world: World) -> None:
+        self.cfg, self.tokenizer, self.world, self.name = cfg, tokenizer, world, name_of(cfg.data)
+        self.chat = chat.as_it_is(tokenizer, cfg)
+        self.tool_use = ToolUse(self.chat, cfg) if cfg.tools else None
+        self.counts: Counter[str] = Counter()
+        self.tally = Tally()
+        self._systems: set[str | None] = set()
+        self.rows = self._read(cfg.data, "train")
+        chat.adopt_system(self.chat, cfg, self._systems)
+        val_data = validation_of(cfg)
+        self.train, self.val = hold_out(len(self.rows), 0 if val_data else cfg.val_fraction)
+        if val_data:
+            self.rows += self._read(val_data, "validation")
+            self.val = np.arange(len(self.train), len(self.rows))
+        self.columns = list(dict.fromkeys(name for row in self.rows for name in row.columns))
+        sizes = [len(row.ids) + cfg.max_new_tokens for row in self.rows]
+        self.longest, self.mean_tokens = max(sizes), sum(sizes) / len(sizes)
+        content: list[Any] = [tokenizer.fingerprint, [repr((row.given, row.columns)) for row in self.rows]]
+        if self.tool_use:
+            self.longest = cfg.seq_len  # a tool's result may have any length
+            content.append(self.tool_use.toolbox.schemas)
+        self.fingerprint = files.digest(content)
+
+    def __len__(self) -> int:
+        return len(self.train)
+
+    def report(self) -> str:
+        summary = (
+            f"{self.name}: {self.counts['read']:,} rows read, {self.counts['long']:,} dropped as too long for "
+            f"seq_len={self.cfg.seq_len}; {len(self.train):,} prompts to train on, {len(self.val):,} to validate on"
+        )
+        return "\n".join([summary, *self.tally.details()])
+
+    def _read(self, data: RowSource, split: Split) -> list[Prompt]:
+        prompts = [self._parse(row) for row in rows_for(self.cfg, data, split)]
+        kept = [prompt for prompt in prompts if len(prompt.ids) + self.cfg.max_new_tokens <= self.cfg.seq_len]
+        self.counts.update(read=len(prompts), long=len(prompts) - len(kept))
+        if not kept:
+            limits = f"max_new_tokens={self.cfg.max_new_tokens} within seq_len={self.cfg.seq_len}"
+            raise UserError(f"none of the {len(prompts)} prompts of {name_of(data)} leaves room for {limits}")
+        return kept
+
+    def _parse(self, row: Row) -> Prompt:
+        cfg = conversations.FieldSettings(prompt_field=self.cfg.prompt_field)
+        asked = transcripts.as_turns(row, cfg) if self.chat.has_roles else row
+        conversation = conversations.parse_prompt(asked, cfg, lambda what: self._note(what, row))
+        self._systems.add(conversation.system)
+        given, columns = conversations.split_prompt(row, cfg)
+        if self.tool_use:
+            conversation = self.tool_use.offered(conversation)
+        with row.named_in_errors():
+            return Prompt(given, self.chat.prompt(conversation), columns, row.value, conversation.messages)
+
+    def held_out_rows(self) -> list[Any]:
+        return [self.rows[index].row for index in self.val]
+
+    def _note(self, what: str, row: Row) -> None:
+        if not what.startswith("the field"):  # the reward function gets the other fields
+            self.tally.note(what, row.where)
+
+    def of_step(self, model: Transformer, step: int, copies: int = 1) -> Rollout:
+        return self._roll_out(model, of_step(self.train, step, self.cfg.batch_size, self.cfg.seed), copies, step)
+
+    def validate(self, model: Transformer, teacher: nn.Module | None = None) -> dict[str, float]:
+        """Sample each held-out prompt once, as in training, and show a few completions."""
+        rollout = self._roll_out(model, self.val if len(self.val) else self.train[:2], 1, "validation")
+        for prompt, completion, reward in zip(rollout.prompts[:2], rollout.completions, rollout.rewards, strict=False):
+            say(f"--- reward {reward:.3g} ---\n> {prompt.given}\n{completion.text}")
+        metrics = rollout.figures()
+        if teacher:  # the reverse KL divergence of a token, by which best/ is chosen among equal rewards
+            metrics["loss"] = (torch.cat(rollout.measure(model)) - torch.cat(rollout.measure(teacher))).mean().item()
+        return {f"val_{name}": value for name, value in metrics.items() if len(self.val)}
+
+    def preview(self, model: Transformer, count: int, copies: int = 1) -> str:
+        """Rollouts of the first prompts, with their rewards, and with the trained tokens in double brackets."""
+        rollout, blocks = self._roll_out(model, self.train[:count], copies, "preview"), []
+        for index, ((ids, trained),) in enumerate(rollout.examples):
+            first = len(rollout.prompts[index].ids) if index % copies else 0  # a group's prompt is shown once
+            parts = "".join(f", {name} {scores[index]:.3g}" for name, scores in rollout.parts.items())
+            ending = "" if rollout.completions[index].stopped else ", cut off"
+            blocks.append(f"--- prompt {index // copies + 1}: reward {rollout.rewards[index]:.3g}{parts}{ending} ---")
+            blocks.append(self.chat.marked(ids[first:], trained[first:]))
+        return "\n".join(blocks)
+
+    def _roll_out(self, model: Transformer, indices: np.ndarray, copies: int, occasion: object) -> Rollout:
+        cfg, world = self.cfg, self.world
+        write = functools.partial(self._write, model, indices, copies, occasion)
+        mine = retry.halving(write, cfg, "rollout_batch_size", world, len(indices) * copies, copies)
+        scores = self._rewards([self.rows[indices[one.place]] for one in mine], mine)
+        ordered = sorted(world.gather(list(zip(mine, scores, strict=True))), key=lambda pair: pair[0].place)
+        written = [one for one, _ in ordered]
+        table = torch.tensor([row for _, row in ordered])  # (S, functions)
+        total = table @ torch.tensor(rewards.weights_of(cfg.reward, cfg.reward_weights))
+        has_parts = table.size(1) > 1 or cfg.reward_weights
+        parts = dict(zip(rewards.by_name(cfg.reward), table.T, strict=True)) if has_parts else {}
+        prompts = [self.rows[indices[one.place]] for one in written]
+        episodes = [one.episode for one in written if one.episode]
+        return Rollout(prompts, [one.completion for one in written], total, cfg, world, episodes, parts)
+
+    def _write(self, model: Transformer, indices: np.ndarray, copies: int, occasion: object) -> list[_Written]:
+        """This process's completions."""
+        cfg, world = self.cfg, self.world
+        generator = torch.Generator(world.device).manual_seed(stable_hash(cfg.seed, occasion, world.rank))
+        by_length = sorted(range(len(indices)), key=lambda place: len(self.rows[indices[place]].ids))
+        written: list[_Written] = []
+        with evaluating(model), world.autocast():
+            for share in micro_batches(by_length, world.rank, world.size, max(1, cfg.rollout_batch_size // copies)):
+                # A process without prompts still makes the calls, for the sake of a sharded model.
+                ids = [self.rows[indices[place]].ids for place in share] or [self.rows[0].ids]
+                results: Sequence[tuple[Completion, Episode | None]]
+                if self.tool_use and share:
+                    results = self.tool_use.complete(model, ids, cfg, generator, copies, cfg.seq_len)
+                else:
+                    results = [(one, None) for one in complete(model, self.tokenizer, ids, cfg, generator, copies)]
+                places = [place for place in share for _ in range(copies)]
+                written += [_Written(place, *result) for place, result in zip(places, results, strict=False)]
+        return written
+
+    def _rewards(self, prompts: list[Prompt], written: list[_Written]) -> list[list[float]]:
+        """For each completion, the score that each reward function gives it."""
+        columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in self.columns}
+        if self.tool_use:
+            pairs = zip(prompts, written, strict=True)
+            columns["conversation"] = [[*prompt.turns, *one.episode.turns] for prompt, one in pairs if one.episode]
+        given, texts = [prompt.given for prompt in prompts], [one.completion.text for one in written]
+        functions, scores = rewards.by_name(self.cfg.reward), []
+        for name, function in functions.items():
+            label = f"reward {name}" if len(functions) > 1 else "reward"
+            scores.append(rewards.call(function, label, given, texts, columns, self.world))
+        return [[column[row] for column in scores] for row in range(len(written))]
