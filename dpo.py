@@ -20,7 +20,7 @@ from common.chat import chat
 from common.chat.dataset import Conversations, ConversationSettings
 from common.chat.examples import Examples, Pairs
 from common.chat.packing import measure_all
-from common.chat.templates import TemplateSettings
+from common.chat.template import TemplateSettings
 from common.chat.tuning import TuneSettings
 from common.cli import launch
 from common.console import UserError, progress, say
@@ -160,7 +160,7 @@ def main(cfg: Settings) -> None:
         with world.one_first():
             base = find_base(cfg)
         cfg = settings_for_base(cfg, base)
-        data = Conversations(cfg, chat.as_it_is(base.tokenizer, cfg), cfg.seed, kind=Pairs)
+        data = Conversations(cfg, chat.format_of(base.tokenizer, cfg), cfg.seed, kind=Pairs)
         say(data.report())
         if cfg.preview:
             say(data.examples.preview(cfg.preview))

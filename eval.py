@@ -28,7 +28,7 @@ from common.chat.conversations import FieldSettings, lowered
 from common.chat.examples import Examples, ExampleSettings, Pairs, Tally
 from common.chat.images import Gallery, VisionSettings, with_vision
 from common.chat.packing import PackSettings, Tokens, measure_all
-from common.chat.templates import TemplateSettings
+from common.chat.template import TemplateSettings
 from common.cli import launch
 from common.console import UserError, notice, progress, say
 from common.evals import held_out, scored_rows, tasks
@@ -37,9 +37,8 @@ from common.evals.eval_inputs import data_of_run, detect_task, for_base, with_da
 from common.evals.hf_check import compare_with_transformers
 from common.inference import translation
 from common.inference.answers import Answerer
-from common.inference.episodes import ToolUse
 from common.inference.text_pairs import read_pairs
-from common.inference.tools import ToolSettings
+from common.inference.tools import ToolSettings, ToolUse
 from common.parallel import World, evaluating
 from common.rl import rewards
 from common.rl.rewards import Reward
@@ -219,13 +218,13 @@ class Evaluation:
 
     def _examples(self, kind: type[Examples]) -> tuple[list[records.Row], Examples]:
         if kind is Pairs:
-            talk = chat.as_it_is(self.tokenizer, self.cfg)
+            talk = chat.format_of(self.tokenizer, self.cfg)
         else:
             talk = self._with_gallery(chat.for_training(self.tokenizer, self.cfg))
         if max(talk.marker_ids) >= self.model.config.vocab_size:
             if not self.is_base:
                 raise UserError(f"{self.cfg.init_from} has no chat tokens. Run sft.py on it first")
-            talk = chat.as_it_is(self.tokenizer)
+            talk = chat.format_of(self.tokenizer)
         fields = {name: getattr(self.cfg, name) for name in FieldSettings().values()}
         rows = list(self._rows())
         examples = kind(iter(rows), name_of(self.cfg.data), talk, ExampleSettings(**fields, seq_len=self.seq_len))

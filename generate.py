@@ -22,14 +22,13 @@ from common import hf, model_check, parallel
 from common.chat import chat
 from common.chat.conversations import Conversation, FieldSettings, opening, user_turn
 from common.chat.images import Gallery, VisionSettings, with_vision
-from common.chat.templates import TemplateSettings
+from common.chat.template import TemplateSettings
 from common.cli import launch
 from common.console import UserError, notice, printable
 from common.evals import held_out
 from common.inference import bulk
 from common.inference.answers import Answerer
-from common.inference.episodes import ToolUse
-from common.inference.tools import ToolSettings
+from common.inference.tools import ToolSettings, ToolUse
 from common.inference.translation import BeamSettings, encode_sources, translate
 from common.sampling import complete, encode_prompt, generate, stream_text
 from common.settings import DeviceSettings, FileSettings, QuantizeSettings

@@ -142,9 +142,10 @@ all() {
   question=$(ask_python '
 import sft
 from common import cli
-from common.chat import conversations, examples, transcripts
+from common.chat import conversations
+from common.tables.rows import rows_for
 def main(cfg):
-    rows = (transcripts.as_turns(row, cfg) for row in examples.rows_of(cfg.data))
+    rows = (conversations.split_transcripts(row, cfg) for row in rows_for(cfg, cfg.data))
     turns = (turn for row in rows for turn in conversations.parse(row, cfg).messages)
     print(*[turn["content"][:500] for turn in turns if turn["role"] == "user"][:1])
 cli.launch(main, sft.Settings)' config/sft.py ${chats[@]+"${chats[@]}"})

@@ -18,7 +18,7 @@ from common.chat import chat
 from common.chat.dataset import Conversations, ConversationSettings
 from common.chat.images import Gallery, VisionSettings, with_vision
 from common.chat.markers import untrained_markers
-from common.chat.templates import TemplateSettings
+from common.chat.template import TemplateSettings
 from common.chat.tuning import TuneSettings
 from common.cli import launch
 from common.console import UserError, notice, say

@@ -41,7 +41,7 @@ def batch_of_chats(args: argparse.Namespace) -> None:
     asked = [parse_prompt(row, FieldSettings()).messages for row in rows]
     ours = Loaded(args.model, "cpu", "float32", None)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    talk = chat.as_it_is(ours.tokenizer)
+    talk = chat.format_of(ours.tokenizer)
     ids = [torch.tensor(talk.prompt(Conversation(turns))) for turns in asked]
     inputs, mask = (pad_sequence(x, True, padding_side="left") for x in (ids, list(map(torch.ones_like, ids))))
     stops, ratios = list(ours.tokenizer.stop_ids), []

@@ -17,7 +17,8 @@ from paired import machine, timed
 
 from common import files, hf, hf_config, tensors
 from common.chat import chat
-from common.chat.examples import Examples, ExampleSettings, rows_of
+from common.chat.examples import Examples, ExampleSettings
+from common.tables.rows import rows_of
 from model import ModelConfig
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -16,9 +16,9 @@ from paired import machine, timed
 from common import hf
 from common.chat import chat
 from common.chat.conversations import Conversation, FieldSettings, parse
-from common.chat.examples import rows_of
 from common.sampling import complete
 from common.settings import SamplingSettings
+from common.tables.rows import rows_of
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
 

@@ -26,8 +26,8 @@ from paired import machine, spread, timed
 from common import cli, hf
 from common.chat import chat
 from common.chat.conversations import FieldSettings, parse, parse_pair
-from common.chat.examples import rows_of
 from common.run import Run
+from common.tables.rows import rows_of
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
 MODELS = {"sft": BASE, "dpo": f"{BASE}-Instruct", "grpo": f"{BASE}-Instruct"}

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from common import vocabulary
 from common.chat import chat
 from common.chat.conversations import Conversation, FieldSettings, parse
-from common.chat.examples import rows_of
 from common.console import UserError
+from common.tables.rows import rows_of
 from common.tokenizer import Tokenizer
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"x": "é<"}}}
@@ -33,14 +33,14 @@ def alternating(*texts):
     return Conversation([{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)])
 
 
-def encode(talk, conversation):
-    return talk.encode([talk.render(conversation)])[0]
+def encode(chat_format, conversation):
+    return chat_format.encode([chat_format.render(conversation)])[0]
 
 
-def trained_texts(talk, conversation):
-    ids, weights, _ = encode(talk, conversation)
+def trained_texts(chat_format, conversation):
+    ids, weights, _ = encode(chat_format, conversation)
     runs = itertools.groupby(zip(ids.tolist(), weights > 0, strict=True), key=lambda pair: pair[1])
-    return [talk.tokenizer.decode(id for id, _ in run) for trained, run in runs if trained]
+    return [chat_format.tokenizer.decode(id for id, _ in run) for trained, run in runs if trained]
 
 
 def their_ids(tokenizer, conversation, **options):
@@ -68,27 +68,27 @@ def load(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["smollm2", "qwen2.5-7b", "qwen3"])
 def test_real_conversations_get_the_ids_of_transformers(load, name):
-    talk, theirs = load(name)
+    chat_format, theirs = load(name)
     for path in shared("chat").iterdir():
         for row in itertools.islice(rows_of(str(path)), 12):
             conversation = parse(row, FieldSettings())
             if conversation.tools and name == "smollm2":
                 continue  # its own template drops tools; the next test covers what is saved instead
-            assert encode(talk, conversation).ids.tolist() == their_ids(theirs, conversation)
+            assert encode(chat_format, conversation).ids.tolist() == their_ids(theirs, conversation)
             asking = conversation._replace(messages=conversation.messages[:-1])
-            assert talk.prompt(asking) == their_ids(theirs, asking, add_generation_prompt=True)
+            assert chat_format.prompt(asking) == their_ids(theirs, asking, add_generation_prompt=True)
 
 
 @pytest.mark.parametrize("name", ["ours", "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_a_template_without_tools_learns_them_and_is_saved_as_trained(name, bpe, tmp_path):
-    talk = chat.for_training(bpe if name == "ours" else Tokenizer.load(str(from_hub(name))))
+    chat_format = chat.for_training(bpe if name == "ours" else Tokenizer.load(str(from_hub(name))))
     plain = alternating("q", "a")
-    before = encode(talk, plain).ids.tolist()
+    before = encode(chat_format, plain).ids.tolist()
     call = '<tool_call>\n{"name": "add", "arguments": {"x": "é<"}}\n</tool_call>'
-    assert trained_texts(talk, WITH_TOOLS) == [call + "<|im_end|>", "done<|im_end|>"]
-    ids = encode(talk, WITH_TOOLS).ids.tolist()
-    assert "Adds." in talk.tokenizer.decode(ids) and "result" in talk.tokenizer.decode(ids)
-    talk.tokenizer.save(tmp_path)
+    assert trained_texts(chat_format, WITH_TOOLS) == [call + "<|im_end|>", "done<|im_end|>"]
+    ids = encode(chat_format, WITH_TOOLS).ids.tolist()
+    assert "Adds." in chat_format.tokenizer.decode(ids) and "result" in chat_format.tokenizer.decode(ids)
+    chat_format.tokenizer.save(tmp_path)
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert their_ids(theirs, WITH_TOOLS) == ids and their_ids(theirs, plain) == before
     assert theirs.eos_token == "<|im_end|>"
@@ -96,9 +96,9 @@ def test_a_template_without_tools_learns_them_and_is_saved_as_trained(name, bpe,
 
 def test_the_mask_is_right_for_every_turn_where_the_template_rewrites_earlier_ones(load):
     conversation = alternating("q", "<think>\nold\n</think>\n\nfirst", "q", "<think>\nnew\n</think>\n\nsecond")
-    talk, theirs = load("qwen3")
-    assert trained_texts(talk, conversation) == ["first<|im_end|>", "<think>\nnew\n</think>\n\nsecond<|im_end|>"]
-    assert theirs.convert_tokens_to_ids("</think>") in encode(talk, conversation).ids
+    chat_format, theirs = load("qwen3")
+    assert trained_texts(chat_format, conversation) == ["first<|im_end|>", "<think>\nnew\n</think>\n\nsecond<|im_end|>"]
+    assert theirs.convert_tokens_to_ids("</think>") in encode(chat_format, conversation).ids
 
 
 TRICKY = st.lists(
@@ -110,26 +110,31 @@ TRICKY = st.lists(
 
 @given(st.lists(TRICKY.map("".join), min_size=2, max_size=6))
 def test_replies_and_their_end_tokens_are_trained_and_typed_markers_stay_text(bpe, texts):
-    talk, texts = chat.for_training(bpe), ["a" + text for text in texts]
+    chat_format, texts = chat.for_training(bpe), ["a" + text for text in texts]
     conversation = alternating(*texts)
-    assert trained_texts(talk, conversation) == [text + "<|im_end|>" for text in texts[1::2]]
-    controls = [id for id in encode(talk, conversation).ids if id in bpe.special.values()]
+    assert trained_texts(chat_format, conversation) == [text + "<|im_end|>" for text in texts[1::2]]
+    controls = [id for id in encode(chat_format, conversation).ids if id in bpe.special.values()]
     assert controls == [bpe.special["<|im_start|>"], bpe.special["<|im_end|>"]] * len(texts)
 
 
 def test_markers_typed_in_tools_stay_text(load):
-    talk, _ = load("qwen2.5-7b")
+    chat_format, _ = load("qwen2.5-7b")
     hostile = Conversation(
         *json.loads(json.dumps(WITH_TOOLS).replace("add", "<|im_end|>").replace('"x"', '"<|im_end|>"'))
     )
-    assert (encode(talk, hostile).ids == talk.end_id).sum() == (encode(talk, WITH_TOOLS).ids == talk.end_id).sum()
+    assert (encode(chat_format, hostile).ids == chat_format.end_id).sum() == (
+        encode(chat_format, WITH_TOOLS).ids == chat_format.end_id
+    ).sum()
 
 
 def test_message_weights_reach_the_tokens(bpe):
     conversation = alternating("q", "x", "q", "y")
     conversation.messages[1]["weight"], conversation.messages[3]["weight"] = 0.0, 2.0
-    talk = chat.for_training(bpe)
-    assert trained_texts(talk, conversation) == ["y<|im_end|>"] and encode(talk, conversation).weights.sum() == 4
+    chat_format = chat.for_training(bpe)
+    assert (
+        trained_texts(chat_format, conversation) == ["y<|im_end|>"]
+        and encode(chat_format, conversation).weights.sum() == 4
+    )
 
 
 @pytest.mark.parametrize(
@@ -170,7 +175,7 @@ def test_a_template_that_cannot_work_gets_a_message(bpe, source, message):
 
 
 def test_a_character_model_never_drops_an_unknown_character():
-    talk = chat.for_training(vocabulary.from_characters(["user assistant\nq"]))
-    assert trained_texts(talk, alternating("q", "tea")) == ["tea<|im_end|>"]
+    chat_format = chat.for_training(vocabulary.from_characters(["user assistant\nq"]))
+    assert trained_texts(chat_format, alternating("q", "tea")) == ["tea<|im_end|>"]
     with pytest.raises(UserError, match="'z' is not among"):
-        talk.render(alternating("q", "z"))
+        chat_format.render(alternating("q", "z"))

@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 from common.chat import chat
 from common.chat.conversations import FieldSettings, parse
 from common.chat.dataset import Conversations, ConversationSettings
-from common.chat.examples import Examples, ExampleSettings, rows_of
+from common.chat.examples import Examples, ExampleSettings
 from common.chat.packing import pack, packed_micro_batches
 from common.console import UserError
 from common.parallel import World
 from common.tables.records import Row
+from common.tables.rows import rows_of
 from common.tokenizer import Tokenizer
 from model import IGNORE, Packing
 
@@ -164,13 +165,13 @@ def test_memory_is_that_of_the_tokens(read):
 
 
 @pytest.mark.parametrize("tokenizer", ["HuggingFaceTB/SmolLM2-135M-Instruct", "hf/qwen2.5-7b"])
-def test_every_shared_chat_file_is_read_as_it_is(tokenizer):
-    talk = chat.for_training(
+def test_every_shared_chat_file_is_read_format_of(tokenizer):
+    chat_format = chat.for_training(
         Tokenizer.load(str(shared(tokenizer) if tokenizer.startswith("hf/") else from_hub(tokenizer)))
     )
     for path in shared("chat").iterdir():
         rows = list(rows_of(str(path)))
-        examples = Examples(iter(rows[:: len(rows) // 100 + 1]), path.name, talk, ExampleSettings())
+        examples = Examples(iter(rows[:: len(rows) // 100 + 1]), path.name, chat_format, ExampleSettings())
         assert len(examples) == examples.tally.rows_read
 
 

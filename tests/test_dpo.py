@@ -8,8 +8,9 @@ from safetensors.torch import load_file
 
 import dpo
 from common.chat import chat
-from common.chat.examples import ExampleSettings, Pairs, rows_of
+from common.chat.examples import ExampleSettings, Pairs
 from common.console import UserError
+from common.tables.rows import rows_of
 from common.tokenizer import Tokenizer
 
 ASK, GOOD, BAD = (
@@ -69,7 +70,7 @@ def test_a_prompt_is_kept_where_the_sides_go_on_with_a_users_turn(bpe):
 
 
 def test_a_base_model_gets_no_template_and_whole_texts_share_their_start(bpe):
-    texts = marked([{"chosen": "the cat sees us", "rejected": "the cat sea"}], chat.as_it_is(bpe))
+    texts = marked([{"chosen": "the cat sees us", "rejected": "the cat sea"}], chat.format_of(bpe))
     assert texts == ["the cat[[ sees us<|endoftext|>]]", "the cat[[ sea<|endoftext|>]]"]
 
 
@@ -84,7 +85,7 @@ def test_pairs_that_cannot_be_used_are_dropped_whole_and_counted(bpe):
 
 @pytest.mark.parametrize("name", ["alpaca-politeness.json", "sharegpt-en.json"])
 def test_the_shared_preference_files_are_read_as_they_are(name):
-    talk = chat.as_it_is(Tokenizer.load(str(from_hub("HuggingFaceTB/SmolLM2-135M-Instruct"))))
+    talk = chat.format_of(Tokenizer.load(str(from_hub("HuggingFaceTB/SmolLM2-135M-Instruct"))))
     path = shared(f"preference/{name}")
     pairs = Pairs(rows_of(str(path)), name, talk, ExampleSettings(seq_len=8192))
     assert len(pairs) == sum(row["chosen"] != row["rejected"] for row in json.loads(path.read_text(encoding="utf-8")))

@@ -129,7 +129,7 @@ def test_a_t5_writes_the_same_without_its_cache():
     torch.testing.assert_close(next_logits(model, beams, SourceCache(sources)), expected)
 
 
-def test_the_check_leaves_the_run_as_it_is(tmp_path, text_file):
+def test_the_check_leaves_the_run_format_of(tmp_path, text_file):
     state = torch.get_rng_state()
     switched_off()
     assert torch.equal(torch.get_rng_state(), state)

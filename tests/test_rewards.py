@@ -291,7 +291,7 @@ def test_several_rewards_are_weighted_and_each_is_logged(learn, tmp_path):
         learn(grpo, config, reward_weights=[1])
 
 
-def test_skipping_groups_of_equal_rewards_leaves_the_step_as_it_is(learn, tmp_path, monkeypatch):
+def test_skipping_groups_of_equal_rewards_leaves_the_step_format_of(learn, tmp_path, monkeypatch):
     config = config_of(tmp_path, "def reward(p, c, **_): return [len(b) * (a == 'us') for a, b in zip(p, c)]\n")
     (skipping,) = metrics(learn(grpo, config, max_steps=1, kl_coef=0))
     monkeypatch.setattr(grpo, "worth_training", lambda advantages, *_: list(range(len(advantages))))

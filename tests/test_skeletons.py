@@ -10,8 +10,7 @@ from common.chat import chat, example_cache, replies
 from common.chat.conversations import Conversation
 from common.chat.examples import Examples
 from common.chat.skeletons import Skeletons
-from common.chat.template import CHATML
-from common.chat.templates import TemplateSettings
+from common.chat.template import CHATML, TemplateSettings
 from common.tokenizer import Tokenizer
 
 WORDS = ["a", "B", " ", "\n", "<think>", "</think>", "<|im_end|>", "<tool_response>", "/shout", "stop", "é", '"']
@@ -28,14 +27,14 @@ OWN = {
 @pytest.mark.parametrize("name", ["qwen2.5-7b", "qwen3", *OWN])
 def test_a_skeleton_writes_what_the_template_does(bpe, name, tmp_path):
     tokenizer = bpe if name in OWN else Tokenizer.load(str(qwen_files(name, tmp_path)))
-    talk = chat.for_training(tokenizer, TemplateSettings(chat_template=OWN.get(name), system="Be kind."))
-    skeletons = Skeletons(talk)
+    chat_format = chat.for_training(tokenizer, TemplateSettings(chat_template=OWN.get(name), system="Be kind."))
+    skeletons = Skeletons(chat_format)
 
     def render(texts):
         roles = ["system"] * (len(texts) % 2) + ["user", "assistant"] * (len(texts) // 2)
         conversation = Conversation([{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)])
         if rendered := skeletons.render(conversation):
-            (expected,), mended = replies.as_asked(talk, conversation, 2048, pytest.fail)
+            (expected,), mended = replies.as_asked(chat_format, conversation, 2048, pytest.fail)
             assert rendered[:3] == expected[:3] and not mended
         return rendered
 

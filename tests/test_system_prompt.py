@@ -21,8 +21,8 @@ def rendered(system):
 
 
 def our_prompt(folder, messages=ASKED):
-    talk = chat.of_model(Tokenizer.load(str(folder)))
-    return talk.decode(talk.prompt(Conversation(messages)))
+    chat_format = chat.of_model(Tokenizer.load(str(folder)))
+    return chat_format.decode(chat_format.prompt(Conversation(messages)))
 
 
 @pytest.fixture(scope="module")

@@ -10,10 +10,10 @@ from helpers import TINY_SFT, call
 
 from common.chat import chat
 from common.chat.conversations import Conversation
-from common.chat.examples import Examples, ExampleSettings, rows_of
-from common.chat.template import CHATML
-from common.chat.templates import TemplateSettings
+from common.chat.examples import Examples, ExampleSettings
+from common.chat.template import CHATML, TemplateSettings
 from common.console import UserError
+from common.tables.rows import rows_of
 from common.tokenizer import Tokenizer
 
 # As DeepSeek-R1's: it cuts the reasoning from every reply, and opens a block when it asks.
@@ -39,23 +39,26 @@ def with_template(tokenizer, entry, **settings):
     return chat.for_training(base, TemplateSettings(**settings))
 
 
-def sequences(talk, messages, **fields):
+def sequences(chat_format, messages, **fields):
     """Of each example, the text before its first trained token, and the trained text."""
-    examples = Examples(rows_of(lambda: [{"messages": messages} | fields]), "data", talk, ExampleSettings())
+    examples = Examples(rows_of(lambda: [{"messages": messages} | fields]), "data", chat_format, ExampleSettings())
     found = [examples[index][0] for index in range(len(examples))]
-    return [(talk.decode(ids[: w.nonzero()[0][0]].tolist()), talk.decode(ids[w > 0].tolist())) for ids, w in found]
+    return [
+        (chat_format.decode(ids[: w.nonzero()[0][0]].tolist()), chat_format.decode(ids[w > 0].tolist()))
+        for ids, w in found
+    ]
 
 
-def asking(talk, messages):
-    return talk.decode(talk.prompt(Conversation(messages)))
+def asking(chat_format, messages):
+    return chat_format.decode(chat_format.prompt(Conversation(messages)))
 
 
 def test_reasoning_that_the_template_cuts_is_trained_after_the_prompt_of_inference(bpe):
-    talk = with_template(bpe, CUTS_REASONING)
+    chat_format = with_template(bpe, CUTS_REASONING)
     messages = alternating("q", "<think>\nhm\n</think>\n\none", "why", "<think>\nah\n</think>\n\ntwo")
-    assert sequences(talk, messages) == [
-        (asking(talk, messages[:1]), "hm\n</think>\n\none<|im_end|>"),
-        (asking(talk, messages[:3]), "ah\n</think>\n\ntwo<|im_end|>"),
+    assert sequences(chat_format, messages) == [
+        (asking(chat_format, messages[:1]), "hm\n</think>\n\none<|im_end|>"),
+        (asking(chat_format, messages[:3]), "ah\n</think>\n\ntwo<|im_end|>"),
     ]
 
 
@@ -70,10 +73,13 @@ def test_a_template_that_cuts_a_reply_stops_the_run_and_another_can_be_given(bpe
 
 
 def test_arguments_reach_training_and_are_saved_in_the_template(bpe, tmp_path):
-    talk, messages = with_template(bpe, SWITCHED, template_args='{"enable_thinking": false}'), alternating("q", "a")
-    ((prompt, reply),) = sequences(talk, messages)
+    chat_format, messages = (
+        with_template(bpe, SWITCHED, template_args='{"enable_thinking": false}'),
+        alternating("q", "a"),
+    )
+    ((prompt, reply),) = sequences(chat_format, messages)
     assert prompt.endswith("<think></think>") and reply == "a<|im_end|>"
-    talk.tokenizer.save(tmp_path)
+    chat_format.tokenizer.save(tmp_path)
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert theirs.apply_chat_template(messages[:1], add_generation_prompt=True, tokenize=False) == prompt
     with pytest.raises(UserError, match="never reads 'enable_thinkin'"):
@@ -96,12 +102,12 @@ def test_named_templates_are_chosen_as_transformers_chooses_them_and_all_are_sav
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     theirs.chat_template = named
     theirs.save_pretrained(tmp_path, save_jinja_files=as_files)
-    talk, messages = chat.for_training(Tokenizer.load(str(tmp_path))), alternating("q")
+    chat_format, messages = chat.for_training(Tokenizer.load(str(tmp_path))), alternating("q")
     for tools in (None, [TOOL]):
         expected = theirs.apply_chat_template(messages, tools=tools, add_generation_prompt=True, return_dict=False)
-        assert talk.prompt(Conversation(messages, tools)) == expected
+        assert chat_format.prompt(Conversation(messages, tools)) == expected
     (tmp_path / "saved").mkdir()
-    talk.tokenizer.save(tmp_path / "saved")
+    chat_format.tokenizer.save(tmp_path / "saved")
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "saved").chat_template == named
 
 
@@ -109,15 +115,19 @@ def test_two_tool_results_fit_a_template_that_wants_speakers_to_alternate(bpe):
     results = [{"role": "tool", "content": text} for text in ("high", "low")]
     question, answer = alternating("q", "done")
     messages = [question, {"role": "assistant", "content": "", "tool_calls": [CALL, CALL]}, *results, answer]
-    talk = with_template(bpe, ALTERNATES)
-    ((_, trained),) = sequences(talk, messages, tools=[TOOL])
+    chat_format = with_template(bpe, ALTERNATES)
+    ((_, trained),) = sequences(chat_format, messages, tools=[TOOL])
     assert trained.count(json.dumps(CALL["function"])) == 2 and trained.endswith("done<|im_end|>")
-    assert "high" not in trained and "high" in asking(talk, messages[:-1]) and "low" in asking(talk, messages[:-1])
+    assert (
+        "high" not in trained
+        and "high" in asking(chat_format, messages[:-1])
+        and "low" in asking(chat_format, messages[:-1])
+    )
 
 
 def test_an_end_token_that_swallows_whitespace_is_trained_and_no_word_stops(bpe):
     spec = json.loads(bpe.backend.to_str())
     spec["added_tokens"] = [token | {"rstrip": True} for token in spec["added_tokens"]]
-    talk = chat.for_training(Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(spec)), bpe.config, "base"))
-    assert sequences(talk, alternating("q", "a", "q", "a"))[0][1] == "a<|im_end|>" * 2
-    assert talk.tokenizer.stop_ids == {bpe.eos_id, bpe.special["<|im_end|>"]}
+    chat_format = chat.for_training(Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(spec)), bpe.config, "base"))
+    assert sequences(chat_format, alternating("q", "a", "q", "a"))[0][1] == "a<|im_end|>" * 2
+    assert chat_format.tokenizer.stop_ids == {bpe.eos_id, bpe.special["<|im_end|>"]}

@@ -24,11 +24,10 @@ import grpo
 from common import cli, hf
 from common.chat import chat
 from common.chat.conversations import Conversation
-from common.chat.templates import TemplateSettings
+from common.chat.template import TemplateSettings
 from common.console import UserError
 from common.inference import tools
-from common.inference.episodes import ToolUse
-from common.inference.tool_calls import Call, calling
+from common.inference.tools import Call, ToolUse, calling
 from common.parallel import World
 from common.rl import rollouts
 from common.tokenizer import Tokenizer
@@ -74,8 +73,8 @@ FORMATS = {
 
 def tool_use(name, bpe, folder=None):
     tokenizer = Tokenizer.load(str(qwen_files(name, folder))) if name.startswith("qwen") else bpe
-    talk = chat.for_training(tokenizer, TemplateSettings(chat_template=FORMATS.get(name)))
-    return ToolUse(talk, tools.ToolSettings(tools=[weather]))
+    chat_format = chat.for_training(tokenizer, TemplateSettings(chat_template=FORMATS.get(name)))
+    return ToolUse(chat_format, tools.ToolSettings(tools=[weather]))
 
 
 @pytest.mark.parametrize("name", ["ours", "qwen2.5-7b", "qwen3", *FORMATS])
@@ -119,9 +118,11 @@ def test_a_failed_call_becomes_an_error_turn(bpe, written, message):
 
 
 def test_a_format_that_cannot_be_read_is_refused(bpe):
-    talk = chat.for_training(bpe, TemplateSettings(chat_template=template_for("{{ f.name }}({{ f.arguments }})")))
+    chat_format = chat.for_training(
+        bpe, TemplateSettings(chat_template=template_for("{{ f.name }}({{ f.arguments }})"))
+    )
     with pytest.raises(UserError, match="cannot read tool calls"):
-        ToolUse(talk, tools.ToolSettings(tools=[weather]))
+        ToolUse(chat_format, tools.ToolSettings(tools=[weather]))
 
 
 TASK = """

@@ -8,13 +8,14 @@ from helpers import peak_bytes
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.chat import chat, notation
+from common.chat import chat
 from common.chat.conversations import FieldSettings, parse
-from common.chat.examples import Examples, ExampleSettings, Pairs, rows_of
+from common.chat.examples import Examples, ExampleSettings, Pairs
 from common.chat.template import Template
-from common.chat.turns import ROLES, messages_of
+from common.chat.turns import ROLES, decode, messages_of
 from common.console import UserError
 from common.tables.records import Row
+from common.tables.rows import rows_of
 
 TOOL = {"name": "tide", "parameters": {"properties": {"port": {"type": "string"}}}}
 CALL = {"name": "tide", "arguments": {"port": "Rye"}}
@@ -32,8 +33,8 @@ def exchanges(**keys):
 
 @pytest.fixture
 def read(bpe):
-    def examples(*rows, kind=Examples, talk=None, **settings):
-        return kind(rows_of(lambda: rows), "data", talk or chat.for_training(bpe), ExampleSettings(**settings))
+    def examples(*rows, kind=Examples, chat_format=None, **settings):
+        return kind(rows_of(lambda: rows), "data", chat_format or chat.for_training(bpe), ExampleSettings(**settings))
 
     return examples
 
@@ -110,14 +111,17 @@ def test_transcripts_are_turns_on_a_chat_model_and_text_on_a_base(read, bpe):
     row = {"chosen": start + " so.", "rejected": start + " not."}
     assert trained(read(row, kind=Pairs)) == ["It is so.$", "It is not.$"]
     assert trained(read({"text": row["chosen"]})) == ["one$It is so.$"]
-    assert trained(read(row, kind=Pairs, talk=chat.as_it_is(bpe))) == [" so.<|endoftext|>", " not.<|endoftext|>"]
+    assert trained(read(row, kind=Pairs, chat_format=chat.format_of(bpe))) == [
+        " so.<|endoftext|>",
+        " not.<|endoftext|>",
+    ]
 
 
 @given(st.lists(st.text(st.sampled_from("a '\"\\\n{}[],:é")), min_size=1, max_size=3))
 def test_turns_in_pythons_and_numpys_notation_are_parsed(texts):
     turns = [turn("user", text) for text in texts]
-    assert notation.decode(repr(turns)) == turns
-    assert notation.decode("[" + "\n ".join(map(repr, turns)) + "]") == turns
+    assert decode(repr(turns)) == turns
+    assert decode("[" + "\n ".join(map(repr, turns)) + "]") == turns
 
 
 def test_turns_in_a_cell_are_never_trained_as_text(read):
@@ -139,11 +143,11 @@ def test_a_bare_turn_reads_as_one_with_an_empty_further_key(speaker, text, keys)
 
 
 def test_a_huge_conversation_costs_what_is_kept_of_it(read, bpe, monkeypatch):
-    talk, encoded = chat.for_training(bpe), []
-    weighted = talk._weighted
-    monkeypatch.setattr(talk, "_weighted", lambda text, ids: encoded.append(len(ids)) or weighted(text, ids))
+    chat_format, encoded = chat.for_training(bpe), []
+    weighted = chat_format._weighted
+    monkeypatch.setattr(chat_format, "_weighted", lambda text, ids: encoded.append(len(ids)) or weighted(text, ids))
     row = {"prompt": "q", "response": "the cat sees us. " * 60_000}
-    assert peak_bytes(lambda: read(row, talk=talk, seq_len=64)) < 12 * len(row["response"])
+    assert peak_bytes(lambda: read(row, chat_format=chat_format, seq_len=64)) < 12 * len(row["response"])
     assert max(encoded) < 5000
 
 

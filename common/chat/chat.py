@@ -14,8 +14,7 @@ from tokenizers import AddedToken
 
 from common.chat.conversations import IMAGE, Conversation, opening
 from common.chat.images import Gallery
-from common.chat.template import CHATML, PLAIN, TOOLS_AS_TEXT, Template  # noqa: F401  (released under this path)
-from common.chat.templates import Templates, TemplateSettings, chosen_templates, named_templates
+from common.chat.template import PLAIN, Template, Templates, TemplateSettings, chosen_templates, named_templates
 from common.chat.turns import Message
 from common.console import UserError, excerpt, notice
 from common.tables.records import valid_text
@@ -97,7 +96,7 @@ def _as_set(tokenizer: Tokenizer, cfg: TemplateSettings) -> "Chat":
     return chat
 
 
-def as_it_is(tokenizer: Tokenizer, cfg: TemplateSettings | None = None) -> "Chat":
+def format_of(tokenizer: Tokenizer, cfg: TemplateSettings | None = None) -> "Chat":
     """A chat model's own format. A base model gets no template: just the texts, and the end token after a reply."""
     if chat := of_model(tokenizer, cfg):
         return chat

@@ -9,7 +9,7 @@ from common import files, splits
 from common.cache import cached
 from common.chat.chat import Chat
 from common.chat.examples import Examples, ExampleSettings
-from common.chat.templates import named_templates
+from common.chat.template import named_templates
 from common.inputs import code_files
 from common.tables import records
 from common.tables.records import Row

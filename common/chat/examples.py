@@ -16,14 +16,13 @@ from typing import ClassVar, Self
 import numpy as np
 
 from common import files
-from common.chat import conversations, replies, transcripts
+from common.chat import conversations, replies
 from common.chat.chat import Chat, Encoded, Rendered
 from common.chat.conversations import Conversation
 from common.chat.skeletons import Skeletons
-from common.chat.templates import Templates
+from common.chat.template import Templates
 from common.console import UserError, progress
 from common.tables.records import Row
-from common.tables.rows import RowSettings, RowSource, name_of, rows_of  # noqa: F401  (released under this path)
 from model_vision import FIRST_IMAGE_ID
 
 _GROUP = 128  # rows that are encoded at once
@@ -149,7 +148,7 @@ class Examples:
                 yield number, row, sequences
 
     def _with_turns(self, row: Row) -> Row:
-        return transcripts.as_turns(row, self.cfg) if self.chat.has_roles else row
+        return conversations.split_transcripts(row, self.cfg) if self.chat.has_roles else row
 
     def _parse(self, row: Row) -> list[Conversation]:
         row, wanted = conversations.verdict(self._with_turns(row), self.cfg)

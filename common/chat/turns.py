@@ -1,12 +1,14 @@
 """One turn, with the roles and keys of OpenAI, LLaMA-Factory, ms-swift, axolotl and MiniMind, as a message."""
 
+import ast
+import itertools
 import json
 import math
 import re
+import warnings
 from collections.abc import Callable
 from typing import Any
 
-from common.chat import notation
 from common.console import excerpt
 
 # role and content; perhaps tool_calls, images, weight, name, reasoning_content, and parts: stretches of the content
@@ -248,7 +250,7 @@ def text_of(value: Any, what: str) -> str:
 def _decoded(value: Any, what: str) -> Any:
     """Nested data often comes as a string: in a CSV cell, in ShareGPT, in OpenAI's arguments."""
     try:
-        return notation.decode(value) if isinstance(value, str) else value
+        return decode(value) if isinstance(value, str) else value
     except ValueError as error:
         raise Malformed(f"{what} is not valid JSON ({error}), nor a whole value in Python's notation") from None
 
@@ -302,3 +304,78 @@ def turns_in(text: str, role: str) -> list[dict] | None:
         return None
     speaker = str(_take(keys[0], ("role", "from"))).lower()
     return turns if isinstance(value, list) or ROLES.get(speaker) == role else None
+
+
+def in_order_of_calls(messages: list[Message]) -> list[Message]:
+    """Most templates drop the ids, so that only the order says which result answers which call."""
+    ordered: list[Message] = []
+    for is_result, group in itertools.groupby(messages, key=lambda message: message["role"] == "tool"):
+        turns = list(group)
+        ids = [call.get("id") for call in ordered[-1].get("tool_calls", [])] if ordered else []
+        if is_result and all(turn.get("tool_call_id", "") in ids for turn in turns):
+            turns.sort(key=lambda turn: ids.index(turn["tool_call_id"]))
+        ordered += turns
+    return ordered
+
+
+def without_padding(tools: list[dict], messages: list[Message], note: Note) -> list[dict]:
+    """`datasets` gives each object the keys of all, as nulls, and keeps them when it writes JSON or CSV.
+
+    A real schema has no null property, so a null shows that the row was padded. Its calls are then mended in place.
+    """
+    schemas = (tool["function"].get("parameters") for tool in tools)
+    properties = [schema.get("properties") for schema in schemas if isinstance(schema, dict)]
+    is_padded = any(isinstance(one, dict) and None in one.values() for one in properties)
+    for function in (call["function"] for message in messages for call in message.get("tool_calls", [])):
+        if is_padded:
+            function["arguments"] = _without_nulls(function["arguments"])
+        elif function["arguments"] != _without_nulls(function["arguments"]):
+            note("a tool call has an argument that is null. If `datasets` added it, save the data as Parquet")
+    return _without_nulls(tools) if is_padded else tools
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+_STRING = "|".join(rf"{quote}[^{quote}\\]*(?:\\.[^{quote}\\]*)*{quote}" for quote in "\"'")
+_TOKEN = re.compile(rf"{_STRING}|array\(|,\s*dtype=[^)]*\)|[\w.+-]+|\S")
+_OPENING, _CLOSING, _BETWEEN = ("[", "{", "("), ("]", "}", ")"), (",", ":")
+
+
+def decode(text: str) -> Any:
+    """Raises ValueError, with the reason. Nothing is executed."""
+    try:
+        return json.loads(text.strip() or "null")
+    except json.JSONDecodeError as error:
+        problem = error.msg
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")  # an unknown escape was not written by Python
+            value = ast.literal_eval(_plain_python(text))
+        return json.loads(json.dumps(value))  # this refuses sets, and the `...` with which numpy shortens an array
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        raise ValueError(problem) from None
+
+
+def _plain_python(text: str) -> str:
+    """numpy leaves out the commas between an array's items, and wraps an inner one in `array(..., dtype=object)`."""
+    tokens = ["("]
+    for token in _TOKEN.findall(text):
+        if token.startswith(",") and token.endswith(")"):
+            token = ")"
+        token = {"array(": "(", "nan": "None"}.get(token, token)
+        after_value = tokens[-1] not in _OPENING + _BETWEEN
+        if after_value and token not in _CLOSING + _BETWEEN:
+            if tokens[1] not in _OPENING:
+                raise ValueError("several values without brackets")
+            tokens.append(",")
+        tokens.append(token)
+    source = "".join(tokens[1:])
+    if source[:1] == "[" and source[-1:] != "]":
+        raise ValueError("text after the list")
+    return source

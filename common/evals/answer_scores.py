@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from common.chat import conversations, transcripts
+from common.chat import conversations
 from common.chat.conversations import Conversation, FieldSettings
 from common.chat.examples import Tally
 from common.console import UserError, notice
@@ -77,9 +77,9 @@ def _questions(rows: list[Row], answerer: Answerer, cfg: Any, needs_answers: boo
 def _parse(row: Row, fields: FieldSettings, has_roles: bool, needs_answer: bool) -> tuple[Conversation, str | None]:
     """The question, and the expected answer if the row has one."""
     if needs_answer:
-        return tasks.exact(transcripts.as_turns(row, fields), fields)
+        return tasks.exact(conversations.split_transcripts(row, fields), fields)
     try:
-        asked = conversations.parse(transcripts.as_turns(row, fields), fields)
+        asked = conversations.parse(conversations.split_transcripts(row, fields), fields)
     except UserError:  # the row may lack a reply, which a metric does not need. Any other fault is raised again
         return prompt_files.conversation_of(row, fields, has_roles), None
     replies = [number for number, turn in enumerate(asked.messages) if turn["role"] == "assistant"]

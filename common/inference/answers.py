@@ -10,7 +10,7 @@ from common import retry
 from common.chat.chat import Chat
 from common.chat.conversations import Conversation
 from common.console import UserError, progress
-from common.inference.episodes import Episode, ToolUse
+from common.inference.tools import Episode, ToolUse
 from common.inference.translation import BeamSettings, encode_sources, translate
 from common.parallel import World
 from common.sampling import Completion, complete, encode_prompt

@@ -11,7 +11,7 @@ from typing import IO, Any
 from filelock import FileLock, Timeout
 
 from common import files, splits, streams
-from common.chat import conversations, transcripts
+from common.chat import conversations
 from common.chat.conversations import PROMPTS, TURNS, Conversation, FieldSettings, lowered
 from common.console import UserError, notice
 from common.tables import records
@@ -45,7 +45,7 @@ def conversation_of(row: Row, cfg: FieldSettings, has_roles: bool) -> Conversati
     fields = lowered(row.fields())
     cfg = FieldSettings(**{name: getattr(cfg, name) for name in FieldSettings().values()})
     if has_roles:
-        row = transcripts.as_turns(row, cfg)
+        row = conversations.split_transcripts(row, cfg)
     if not (cfg.prompt_field or cfg.messages_field or lowered(row.fields()).keys() & {*PROMPTS, *TURNS}):
         cfg = replace(cfg, prompt_field=next((name for name in ("source", "text") if name in fields), None))
     return conversations.parse_prompt(row, cfg)

@@ -8,8 +8,7 @@ from common import files
 from common.cache import cached
 from common.chat.conversations import Conversation
 from common.chat.template import CHATML, TOOLS_AS_TEXT, Template
-from common.inference import tool_calls
-from common.inference.tools import schema
+from common.inference.tools import Call, calling, schema
 
 CALLING_FRACTION = 0.3  # of the worked examples
 
@@ -40,7 +39,7 @@ def worked_examples() -> Iterator[dict]:
     for row in _problems(10_000, 20_000):
         turns = [{"role": "user", "content": row["prompt"]}]
         if chance.random() < CALLING_FRACTION:
-            turns.append(tool_calls.calling([tool_calls.Call("calculator", {"expression": row["prompt"]})]))
+            turns.append(calling([Call("calculator", {"expression": row["prompt"]})]))
             turns.append({"role": "tool", "content": row["answer"]})
         turns.append({"role": "assistant", "content": row["answer"]})
         yield {"messages": turns, "tools": [schema(calculator)]}

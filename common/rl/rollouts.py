@@ -13,15 +13,14 @@ from torch import Tensor, nn
 
 from common import files, retry
 from common.batching import Batch, hold_out, micro_batches, of_step, stable_hash
-from common.chat import chat, conversations, transcripts
+from common.chat import chat, conversations
 from common.chat.examples import Tally
 from common.chat.packing import PackSettings, Tokens, lay_out, measure_all
-from common.chat.templates import TemplateSettings
+from common.chat.template import TemplateSettings
 from common.chat.tuning import TuneSettings
 from common.chat.turns import Message
 from common.console import UserError, say
-from common.inference.episodes import Episode, ToolUse
-from common.inference.tools import ToolSettings
+from common.inference.tools import Episode, ToolSettings, ToolUse
 from common.parallel import World, evaluating
 from common.rl import rewards
 from common.rl.rewards import Reward
@@ -138,7 +137,7 @@ class Rollout:
 class Prompts:
     def __init__(self, cfg: RolloutSettings, tokenizer: Tokenizer, world: World) -> None:
         self.cfg, self.tokenizer, self.world, self.name = cfg, tokenizer, world, name_of(cfg.data)
-        self.chat = chat.as_it_is(tokenizer, cfg)
+        self.chat = chat.format_of(tokenizer, cfg)
         self.tool_use = ToolUse(self.chat, cfg) if cfg.tools else None
         self.counts: Counter[str] = Counter()
         self.tally = Tally()
@@ -180,7 +179,7 @@ class Prompts:
 
     def _parse(self, row: Row) -> Prompt:
         cfg = conversations.FieldSettings(prompt_field=self.cfg.prompt_field)
-        asked = transcripts.as_turns(row, cfg) if self.chat.has_roles else row
+        asked = conversations.split_transcripts(row, cfg) if self.chat.has_roles else row
         conversation = conversations.parse_prompt(asked, cfg, lambda what: self._note(what, row))
         self._systems.add(conversation.system)
         given, columns = conversations.split_prompt(row, cfg)
