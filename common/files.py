@@ -1,5 +1,6 @@
 """Writing files and folders so that a kill or a full disk leaves the old state or the new, never half."""
 
+import errno
 import hashlib
 import itertools
 import json
@@ -71,7 +72,7 @@ def write_versioned(path: Path, content: dict[str, Any]) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with _draft(path) as draft:
+    with drafting(path) as draft:
         file = draft / path.name
         file.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
         sync(file)
@@ -140,12 +141,25 @@ def recover(parent: Path) -> None:
 
 
 @contextmanager
-def _draft(path: Path) -> Iterator[Path]:
+def writing(path: Path) -> Iterator[None]:
+    """Name `path` in the error of a failed write. The system's own message for a full disk names no file."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename:
+            raise
+        raise OSError(error.errno or errno.EIO, error.strerror or str(error), str(path)) from error
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """An empty, hidden folder in which to make what is to become `path`. It is deleted afterwards."""
     made = [parent for parent in path.parents if not parent.exists()]
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = make_draft(path)
     try:
-        yield draft
+        with writing(path):
+            yield draft
     finally:
         drop_draft(draft)
         for parent in made:  # after a failure they are empty
@@ -154,9 +168,9 @@ def _draft(path: Path) -> Iterator[Path]:
 
 
 def remove(path: Path) -> None:
-    """Delete a file, or a folder with all that it holds. Where the user may keep files too, use a `Ledger`."""
+    """Delete a file, or a folder with all that it holds. Where the user may keep files too, use a `Manifest`."""
     if path.is_dir() and not path.is_symlink():
-        with _draft(path) as draft:
+        with drafting(path) as draft:
             retry(path.rename, draft / path.name)  # it loses its name first, so that nobody finds half of it
     else:
         retry(path.unlink, missing_ok=True)
@@ -165,7 +179,7 @@ def remove(path: Path) -> None:
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """An empty folder to fill, which then replaces `path` as a whole."""
-    with _draft(path) as draft:
+    with drafting(path) as draft:
         yield draft
         for written in [*draft.rglob("*"), draft]:
             sync(written)
@@ -181,7 +195,7 @@ def new_files(folder: Path, marker: str, replaces: Sequence[Path] = ()) -> Itera
 
     The file `marker` tells readers that the set is complete, so it is deleted first and moved in last.
     """
-    with _draft(folder / marker) as draft:
+    with drafting(folder / marker) as draft:
         yield draft
         written = sorted(draft.iterdir(), key=lambda file: file.name == marker)
         for file in draft.rglob("*"):
