@@ -26,13 +26,13 @@ from common.chat.template import TemplateSettings
 from common.cli import launch
 from common.console import UserError, notice, printable
 from common.evals import held_out
+from common.finding import valid_text
 from common.inference import bulk
 from common.inference.answers import Answerer
 from common.inference.tools import ToolSettings, ToolUse
 from common.inference.translation import BeamSettings, encode_sources, translate
 from common.sampling import complete, encode_prompt, generate, stream_text
 from common.settings import DeviceSettings, FileSettings, QuantizeSettings
-from common.tables.records import valid_text
 from common.tables.rows import RowSource
 from common.tokenizer import Tokenizer
 from model import KVCache

@@ -24,8 +24,9 @@ from common.cli import launch
 from common.console import UserError, notice, printable, say
 from common.evals import comparison
 from common.evals.comparison import AXES, MAIN, Curves, table  # noqa: F401  (MAIN is released under this path)
+from common.finding import as_list
 from common.settings import ROOT, BaseSettings
-from common.tables.records import as_list, read_rows
+from common.tables.records import read_rows
 
 FIRST = ("loss", "val_loss", "val_bpb", "lr", "tokens_per_second")  # the panels' order
 _MAKER = "flatlm plot.py"  # written into a picture's metadata, so that a later command may replace the picture

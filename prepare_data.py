@@ -12,14 +12,14 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import files, prepare, unlisted, vocabulary
+from common import corpus, files, unlisted, vocabulary
 from common.cli import launch
 from common.console import UserError, notice, say
 from common.corpus import RawText
+from common.finding import as_list
 from common.inputs import Inputs
 from common.ledger import Ledger, locked
 from common.settings import TextSettings
-from common.tables.records import as_list
 from common.tokenizer import Tokenizer
 
 _TOKEN_FILES = ("train.bin", "val.bin", "meta.json")
@@ -67,7 +67,7 @@ def _write(text: RawText, tokenizer: Tokenizer, folder: Path, cfg: Settings, inp
     stays = source.exists() and source.parent.samefile(folder)
     stale = [folder / name for name in _TOKEN_FILES] if stays else ledger.files()
     with ledger.new_files(folder, "meta.json", stale) as draft:
-        prepare.write_tokens(text, tokenizer, draft)
+        corpus.write_tokens(text, tokenizer, draft)
         for path in list(draft.iterdir()):
             if stays and path.name not in _TOKEN_FILES:
                 files.remove(path)
@@ -92,7 +92,7 @@ def main(cfg: Settings) -> None:
     with locked(folder):
         _write(text, tokenizer, folder, cfg, inputs)
     say(f"tokenizer: {tokenizer}")
-    say(prepare.describe(files.read_json(folder / "meta.json")))
+    say(corpus.describe(files.read_json(folder / "meta.json")))
     say(f"wrote {folder} in {time.perf_counter() - start:.1f} s")
 
 

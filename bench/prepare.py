@@ -37,20 +37,20 @@ print(time.perf_counter() - start)
 # Our stage includes reading, hashing and writing the files; tiktoken's includes none of that.
 STAGE = """
 import pathlib, sys, tempfile, time
-from common import corpus, prepare, tokenizer
+from common import corpus, tokenizer
 text, vocabulary = corpus.RawText([sys.argv[1]], [], 0.01, "text"), tokenizer.Tokenizer.load(sys.argv[2])
 text.survey, vocabulary.encode("warm")
 with tempfile.TemporaryDirectory() as folder:
     start = time.perf_counter()
-    prepare.write_tokens(text, vocabulary, pathlib.Path(folder))
+    corpus.write_tokens(text, vocabulary, pathlib.Path(folder))
     print(time.perf_counter() - start)
 """
 EXPORT = """
 import base64, json, sys
-from common import prepare, tokenizer
+from common import corpus, tokenizer
 encoding = tokenizer.Tokenizer.load(sys.argv[1])._tiktoken
 tokens = {base64.b64encode(token).decode(): id for token, id in encoding._mergeable_ranks.items()}
-print(json.dumps([prepare.cores(), encoding._pat_str, tokens]))
+print(json.dumps([corpus.cores(), encoding._pat_str, tokens]))
 """
 
 

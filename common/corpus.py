@@ -1,18 +1,27 @@
 """Raw text as a stream of small pieces, each marked as training or validation text."""
 
+import os
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from common import files, splits
-from common.console import UserError, excerpt
-from common.streams import BLOCK, UTF8
+import numpy as np
+
+from common import files, finding
+from common.console import UserError, excerpt, progress
+from common.cpus import cores
+from common.finding import BLOCK, UTF8
+from common.settings import FileSettings
 from common.tables import csv_rows, records
 from common.tables.headers import Names, notice_once
+from common.tokenizer import Tokenizer
+from common.upgrade import FORMER_READING
 
 # A word ends here, so a cut changes no token. A space is tried first, since some tokenizers split only there.
 _SPACE = re.compile(r"(?<=[^\W_]) ")
@@ -47,13 +56,13 @@ class RawText:
         val_fraction: float,
         text_field: str,
         encoding: str = UTF8,
-        split: splits.Split | None = "train",
+        split: finding.Split | None = "train",
         max_tokens: int | None = None,
     ) -> None:
         self.data, self.val_data, self.text_field = data, val_data, text_field
         self.encoding, self.split, self.max_tokens = encoding, split, max_tokens
-        found = splits.select(data, encoding, split)
-        given = splits.select(val_data, encoding, "validation" if split else None)
+        found = finding.select(data, encoding, split)
+        given = finding.select(val_data, encoding, "validation" if split else None)
         for report in filter(None, [found.report, given.report]):
             notice_once(report)
         self.val_files = given.files or found.validation
@@ -73,7 +82,7 @@ class RawText:
     @cached_property
     def key(self) -> str:
         """A digest that changes with the content and with how it is read, but not with where the files are."""
-        contents = [(records.suffix(path), digest) for path, digest in self.digests.items()]
+        contents = [(finding.suffix(path), digest) for path, digest in self.digests.items()]
         parts = [files.FORMAT, contents, len(self.files), self.val_fraction, self.text_field]
         # What follows is added only where it matters, so that earlier runs and caches keep their keys.
         if self.encoding != UTF8:
@@ -81,7 +90,7 @@ class RawText:
         if self.max_tokens:
             parts.append(self.max_tokens)
         names = Names.of(None, {self.text_field})
-        delimited = [path for path in self.digests if records.suffix(path) in (".csv", ".tsv")]
+        delimited = [path for path in self.digests if finding.suffix(path) in (".csv", ".tsv")]
         if any(csv_rows.quoting_has_changed(path, self.encoding, names) for path in delimited):
             parts.append("quoting")
         return files.digest(parts)
@@ -129,7 +138,7 @@ class RawText:
 
     def _blocks(self, path: Path) -> Iterator[tuple[str, bool, bool]]:
         """A file's text, with whether each block is the first and the last of its document."""
-        if records.suffix(path) in records.TABLES:
+        if finding.suffix(path) in finding.TABLES:
             warned = False
             for row in records.read_rows(path, encoding=self.encoding, fields={self.text_field}):
                 text = self._text_of(row)
@@ -138,7 +147,7 @@ class RawText:
                     warned = True
                 yield text, True, True
             return
-        blocks = records.read_text(path, self.encoding)
+        blocks = finding.read_text(path, self.encoding)
         block, first = next(blocks, ""), True
         for following in blocks:
             yield block, first, False
@@ -147,7 +156,7 @@ class RawText:
 
     def _object_to_turns(self, row: records.Row, path: Path) -> None:
         problem = f"{row.where}: the field '{self.text_field}' holds a list of turns. sft.py trains on conversations"
-        if records.suffix(path) in (".csv", ".tsv", ".xlsx"):
+        if finding.suffix(path) in (".csv", ".tsv", ".xlsx"):
             raise UserError(problem)
         # The other formats can hold a real list, so a text that spells one may be meant, as in a corpus of code.
         notice_once(f"warning: {problem}; here it is taken as text")
@@ -161,7 +170,7 @@ class RawText:
             raise
         if not isinstance(text, str | None):
             raise UserError(f"{row.where}: the field '{self.text_field}' must be text, not {excerpt(text)}")
-        return records.valid_text(text, row.where) if text and not text.isspace() else ""
+        return finding.valid_text(text, row.where) if text and not text.isspace() else ""
 
     def _stretches(self) -> list[tuple[int, int]]:
         """Where the validation text lies: the last `val_fraction` of each of a few equal parts."""
@@ -192,3 +201,114 @@ class RawText:
                     text, first = text[size:], False
         for path in self.val_files:
             yield from (("val", text, last) for text, _, last in self._blocks(path) if text)
+
+
+SPLITS = ("train", "val")
+TASK_CHARS = 2**17  # text that a thread encodes at a time
+
+
+def write_tokens(text: RawText, tokenizer: Tokenizer, folder: Path) -> None:
+    """Fill an empty folder. Each document is followed by the end token."""
+    totals = {split: Counter(documents=0, tokens=0, bytes=0) for split in SPLITS}
+    bar = progress("encoding", text.survey.characters + text.survey.val_characters, unit="char", unit_scale=True)
+    with bar, (folder / "train.bin").open("wb") as train, (folder / "val.bin").open("wb") as val:
+        for pieces, ids in encode_in_order(text.pieces(), tokenizer):
+            split, joined = pieces[0].split, "".join(piece.text for piece in pieces)
+            bar.update(len(joined))
+            documents, size = sum(piece.last for piece in pieces), len(joined.encode())
+            room = len(ids)
+            if text.max_tokens and split == "train":
+                room = text.max_tokens - totals["train"]["tokens"]
+            if room < len(ids):
+                ids = ids[:room]
+                documents, size = int((ids == tokenizer.eos_id).sum()), int(tokenizer.token_bytes[ids].sum())
+            (train if split == "train" else val).write(ids.data)
+            totals[split].update(documents=documents, tokens=len(ids), bytes=size)
+    tokenizer.save(folder)
+    origin = {
+        "data": [os.path.abspath(name) for name in text.data],
+        "val_data": [os.path.abspath(name) for name in text.val_data],
+        "encoding": text.encoding,
+        "use_splits": text.split is not None,
+        "files": {os.path.abspath(path): [*_stamp(path), digest] for path, digest in text.digests.items()},
+        "passed_over": {str(path): reason for path, reason in text.passed.items()},
+        "empty_rows": text.survey.empty_rows,
+    }
+    meta = {"key": tokens_key(text, tokenizer), "dtype": tokenizer.dtype.name, "vocab_size": tokenizer.size}
+    files.write_versioned(folder / "meta.json", meta | totals | origin)
+
+
+def tokens_key(text: RawText, tokenizer: Tokenizer) -> str:
+    return files.digest([text.key, tokenizer.fingerprint, tokenizer.prefix, tokenizer.eos_id])
+
+
+def encode_in_order(pieces: Iterator[Piece], tokenizer: Tokenizer) -> Iterator[tuple[list[Piece], np.ndarray]]:
+    """Encode on all cores, with only a few tasks in flight, so that memory stays flat."""
+    prefix, end = np.array(tokenizer.prefix, dtype=np.uint32), np.array([tokenizer.eos_id], dtype=np.uint32)
+
+    def encode(task: list[Piece]) -> tuple[list[Piece], np.ndarray]:
+        parts = []
+        encoded = tokenizer.encode_pieces([(piece.text, not piece.first) for piece in task])
+        for piece, ids in zip(task, encoded, strict=True):
+            if piece.first:
+                parts.append(prefix)
+            parts.append(ids)
+            if piece.last:
+                parts.append(end)
+        return task, np.concatenate(parts, dtype=tokenizer.dtype, casting="unsafe")
+
+    threads = cores()
+    pending: deque[Future] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for task in _tasks(pieces):
+            pending.append(pool.submit(encode, task))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def _tasks(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
+    task: list[Piece] = []
+    size = 0
+    for piece in pieces:
+        if task and (size >= TASK_CHARS or piece.split != task[0].split):
+            yield task
+            task, size = [], 0
+        task.append(piece)
+        size += len(piece.text)
+    yield task
+
+
+def _stamp(path: Path) -> list[int]:
+    return [path.stat().st_size, path.stat().st_mtime_ns]
+
+
+def changed_files(meta: dict[str, Any]) -> list[str]:
+    """Raw files that were edited, added or removed since a folder was prepared from them."""
+    before = meta["files"]
+    now: set[str] = set()
+    reading = FileSettings(**{name: meta.get(name, value) for name, value in FORMER_READING.items()})
+    with suppress(UserError):  # a file is gone, or holds no text any more
+        found = finding.select(meta["data"], reading.encoding, reading.split("train"))
+        given = finding.select(meta["val_data"], reading.encoding, reading.split("validation"))
+        now.update(map(str, found.files + (given.files or found.validation)))
+    now.update(filter(os.path.isfile, before))
+    if not now:
+        return []  # a prepared folder may travel without its text
+
+    def differs(name: str) -> bool:
+        *stamp, digest = before[name]
+        return _stamp(Path(name)) != stamp and files.file_digest(Path(name)) != digest
+
+    return sorted(now ^ set(before)) + sorted(filter(differs, now & set(before)))
+
+
+def describe(meta: dict[str, Any]) -> str:
+    lines = []
+    for split in SPLITS:
+        documents, tokens, size = (meta[split][name] for name in ("documents", "tokens", "bytes"))
+        if tokens:
+            lines.append(f"{split}: {documents:,} documents, {tokens:,} tokens, {size / tokens:.2f} bytes per token")
+    if meta["empty_rows"]:
+        lines.append(f"rows without text: {meta['empty_rows']:,}")
+    return "\n".join([*lines, finding.describe_passed(meta["passed_over"])]).strip()

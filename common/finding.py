@@ -1,17 +1,106 @@
 """Finding the files that `data` names, and saying why others are passed over."""
 
+import bz2
 import codecs
 import glob
+import gzip
+import importlib
+import io
 import itertools
+import lzma
 import mimetypes
 import os
 import re
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any, Literal, NamedTuple
 
-from common import streams
 from common.console import UserError, counted
-from common.streams import UTF8, suffix
+
+BLOCK = 2**16  # characters read at a time
+MAX_ROW = 2**28  # characters in one row of a table, which is held whole
+UTF8 = "utf-8"
+ENCODING_ADVICE = "Name its encoding, as in --encoding=cp1252, gbk or utf-16, or save it as UTF-8"
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
+
+
+def suffix(path: Path) -> str:
+    """The suffix that names the format, such as `.jsonl` for `a.JSONL.gz`."""
+    name = Path(path.name.lower())
+    return Path(name.stem).suffix if name.suffix in _COMPRESSIONS else name.suffix
+
+
+def library(module: str, path: Path) -> Any:
+    """Import a library that only some formats need."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(f"{path}: reading this format needs `pip install {module.partition('.')[0]}`") from error
+
+
+@contextmanager
+def open_file(path: Path, encoding: str | None = None) -> Iterator[IO[Any]]:
+    """Text, with every line ending as a newline. Without an encoding, bytes."""
+    compression = _COMPRESSIONS.get(path.suffix.lower(), "")
+    damage = (OSError, EOFError, zlib.error, lzma.LZMAError) if compression else ()
+    try:
+        with _open_bytes(path, compression) as file:
+            yield io.TextIOWrapper(file, encoding) if encoding else file
+    except UnicodeError as error:
+        raise UserError(f"{_first_bad_bytes(path, encoding or UTF8)}. {ENCODING_ADVICE}") from error
+    except damage as error:
+        raise UserError(f"{path} is not a whole {compression} file: {error}") from error
+
+
+def _open_bytes(path: Path, compression: str) -> Any:
+    if compression == "zstd":  # the zstandard package would take a file that is cut short for a whole one
+        return library("pyarrow", path).input_stream(path, compression="zstd")
+    opener: Any = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}.get(compression, open)
+    return opener(path, "rb")
+
+
+def _first_bad_bytes(path: Path, encoding: str) -> str:
+    """A text file decodes ahead of its reader, so finding the line takes a pass of its own."""
+    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+    with open_file(path) as file:
+        try:
+            while block := file.read(BLOCK):
+                line += decoder.decode(block).count("\n")
+            decoder.decode(b"", final=True)
+        except UnicodeDecodeError as error:
+            line += error.object[: error.start].decode(encoding, errors="replace").count("\n")
+            near = error.object[max(0, error.start - 30) : error.end + 10]
+            return f"{path}, line {line} is not {encoding.upper()} text, near {near!r}"
+        except UnicodeError as error:  # UTF-16 without a BOM
+            return f"{path} is not {encoding.upper()} text: {error}"
+    return f"{path} is not {encoding.upper()} text"
+
+
+def read_text(path: Path, encoding: str = UTF8) -> Iterator[str]:
+    """A file's text in blocks, without a BOM."""
+    with open_file(path, encoding) as file:
+        block = file.read(1).removeprefix("\ufeff")
+        block += file.read(BLOCK - len(block))
+        while block:
+            yield block
+            block = file.read(BLOCK)
+
+
+def read_lines(path: Path, encoding: str = UTF8) -> Iterator[str]:
+    with open_file(path, encoding) as file:
+        number = 1
+        while line := file.readline(MAX_ROW):  # unlike str.splitlines, this does not split at U+2028
+            if len(line) == MAX_ROW:
+                raise too_long(f"{path}, line {number}")
+            yield line.removeprefix("\ufeff")  # files that were joined keep a BOM each
+            number += 1
+
+
+def too_long(where: str) -> UserError:
+    return UserError(f"{where}: a row may have up to {MAX_ROW:,} characters. Split it, or save it as plain text")
+
 
 _BINARY_TABLES = {".parquet", ".arrow", ".feather", ".xlsx"}
 TABLES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv"} | _BINARY_TABLES
@@ -145,7 +234,7 @@ def _unreadable(path: Path, encoding: str) -> str | None:
         return None
     if suffix(path) in _OTHER_FORMATS:
         return _OTHER_FORMATS[suffix(path)]
-    with streams.open_file(path) as file:
+    with open_file(path) as file:
         head = file.read(_HEAD)
     marked = next((name for name, boms in _BOMS.items() if head.startswith(boms)), None)
     if marked and not encoding.startswith(marked):
@@ -157,3 +246,101 @@ def _unreadable(path: Path, encoding: str) -> str | None:
     if text.count("\0") > allowed:
         return f"binary, or text that is not {encoding.upper()}: it has NUL bytes. --encoding names another encoding"
     return None
+
+
+Split = Literal["train", "validation", "test"]
+_WORDS: dict[str, Split] = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
+}
+_STAND_INS: dict[Split, Split] = {"validation": "test", "test": "validation"}
+_TEXTS = {".txt", ".text", ".md", ".raw", ".tokens"}  # a program's train.py and test.py are no splits
+
+
+class Selection(NamedTuple):
+    files: list[Path]  # to read
+    validation: list[Path]  # that come with training files
+    passed: dict[Path, str]  # with the reason
+    report: str  # empty if there are no splits
+
+
+def select(names: list[str], encoding: str = UTF8, split: Split | None = "train") -> Selection:
+    """The files of one split, or of all if it is None. A file that is named itself is always read."""
+    files: list[Path] = []
+    validation: list[Path] = []
+    passed: dict[Path, str] = {}
+    reports = []
+    for name in names:
+        found, left = find_files([name], encoding)
+        passed |= left
+        parts = _parts(found)
+        if not parts or not split:
+            files += found
+            continue
+        chosen = split if split in parts else _STAND_INS.get(split)
+        if chosen is None:
+            raise UserError(f"{name} has validation and test files, but none to train on. Name the files to read")
+        passed |= {path: "about the data" for path in found if is_about_data(path)}
+        lines = [f"{name} has splits:"]
+        for part, paths in parts.items():
+            if part == chosen:
+                files += paths
+                use = {"train": "trained on", "validation": "validated on", "test": "scored"}[split]
+            elif part == "validation" and split == "train":
+                validation += paths
+                use = "held out"
+            else:
+                passed |= dict.fromkeys(paths, f"the {part} split")
+                use = "left out"
+            more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
+            lines.append(f"  {part}, {use}: {paths[0]}{more}")
+        reports.append("\n".join(lines))
+    if split in ("train", None) and len(mixed := _parts(files)) > 1:
+        examples = ", ".join(str(paths[0]) for paths in mixed.values())
+        advice = "A new run keeps them apart if you name their folder, or a quoted glob"
+        reports.append(f"warning: files of several splits are read as one set ({examples}). {advice}")
+    read = {path.resolve() for path in files}  # another name may have asked for what a folder leaves out
+    validation = [path for path in distinct(validation) if path.resolve() not in read]
+    passed = {path: reason for path, reason in passed.items() if path.resolve() not in read}
+    return Selection(distinct(files), validation, passed, "\n".join(reports))
+
+
+def split_named(name: str) -> Split | None:
+    """The last split that a name mentions: `train-00000-of-00002.parquet`, `wiki.valid.raw`, `test_sft`."""
+    words = re.split(r"[-_. \d]+", name.lower())
+    return next((_WORDS[word] for word in reversed(words) if word in _WORDS), None)
+
+
+def _parts(found: list[Path]) -> dict[Split, list[Path]]:
+    """The files by split, or nothing if there are under two splits. A file of no split is for training."""
+    data = [path for path in found if not is_about_data(path)]
+    if len(data) < 2:
+        return {}
+    root = os.path.commonpath([path.absolute() for path in data])
+    named = {path: _split_of(path.absolute().relative_to(root)) for path in data}
+    texts = [path for path in data if suffix(path) in _TEXTS]
+    texts_count = 2 * sum(named[path] is not None for path in texts) > len(texts)  # and not two titles among books
+    for path in data:
+        if suffix(path) not in TABLES and not (texts_count and suffix(path) in _TEXTS):
+            named[path] = None
+    if len(set(named.values()) - {None}) < 2:
+        return {}
+    parts: dict[Split, list[Path]] = {"train": [], "validation": [], "test": []}
+    for path in data:
+        parts[named[path] or "train"].append(path)
+    return {split: paths for split, paths in parts.items() if paths}
+
+
+def _split_of(path: Path) -> Split | None:
+    """A folder that is called just `train` decides for all in it. Otherwise the nearest name does."""
+    folders = [name for name in path.parts[:-1] if name.lower() in _WORDS]
+    return next(filter(None, map(split_named, [*reversed(folders), *reversed(path.parts)])), None)
+
+
+def valid_text(text: str, where: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:  # JSON and a terminal can spell half of a surrogate pair
+        raise UserError(f"{where}: {text[error.start]!r} is half a character. Mend or remove it") from error
+    return text

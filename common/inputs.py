@@ -8,11 +8,10 @@ from fnmatch import fnmatch
 from pathlib import Path, PurePath
 from typing import Any
 
-from common import token_files
+from common import finding, sources
 from common.console import UserError
+from common.finding import UTF8
 from common.settings import ROOT
-from common.streams import UTF8
-from common.tables import records
 
 _DATA = ("data", "val_data")
 _MODELS = ("init_from", "teacher", "vision_tower", "branch_from")
@@ -35,7 +34,7 @@ class Inputs:
         self._settings, self._config_files, self._models = settings, config_files, models or {}
         self._encoding = settings.get("encoding", UTF8)
         given = {name: settings[name] for name in _DATA if isinstance(settings.get(name), str | list)}
-        self._data = [(setting, name) for setting, value in given.items() for name in records.as_list(value)]
+        self._data = [(setting, name) for setting, value in given.items() for name in finding.as_list(value)]
 
     def check_not_among(self, paths: Sequence[Path], out_dir: Path) -> None:
         """Refuse to read one of `paths`, which are about to be removed or replaced."""
@@ -87,7 +86,7 @@ class Inputs:
         yield from (("the running code", path) for path in code_files().values())
         for setting, name in self._data:
             tokens = [file for match in _expand(name) for file in (match, *match.glob("*"))]
-            found = self._text(name) + [file for file in tokens if file.suffix in token_files.SUFFIXES]
+            found = self._text(name) + [file for file in tokens if file.suffix in sources.SUFFIXES]
             yield from ((f"{setting}={name}", file) for file in found)
         for setting, value in self._settings.items():
             if isinstance(value, str) and setting not in (*_DATA, "out_dir", "rates_file"):
@@ -98,7 +97,7 @@ class Inputs:
 
     def _text(self, name: str) -> list[Path]:
         with suppress(UserError):  # it names token files
-            return records.find_files([name], self._encoding)[0]
+            return finding.find_files([name], self._encoding)[0]
         return []
 
     def _named(self, setting: str, value: str) -> list[Path]:

@@ -14,9 +14,9 @@ from common.chat.conversations import Conversation, opening, user_turn
 from common.console import say
 from common.decoding import Texts, next_logits  # noqa: F401  (released under this path)
 from common.devices import to_device
+from common.finding import valid_text
 from common.parallel import World, evaluating
 from common.settings import SamplingSettings
-from common.tables.records import valid_text
 from common.tokenizer import Tokenizer
 from model import KVCache, Transformer
 from model_t5 import T5

@@ -2,6 +2,8 @@
 
 import glob
 import hashlib
+import pickletools
+import re
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,13 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common import files, prepare, token_files, vocabulary
+from common import corpus, files, vocabulary
 from common.cache import cached
 from common.console import UserError, notice, say
 from common.corpus import RawText
+from common.finding import TABLES, Split, as_list, describe_passed, suffix
 from common.settings import SourceSettings
-from common.splits import Split
-from common.tables.records import TABLES, as_list, describe_passed, suffix
 from common.tokenizer import Tokenizer
 
 
@@ -92,7 +93,7 @@ def sort_names(names: list[str]) -> tuple[list[str], list[Path]]:
     raw, paths = [], []
     for name in names:
         matches = [Path(name)] if Path(name).exists() else sorted(map(Path, glob.glob(name, recursive=True)))
-        if matches and all(path.suffix in token_files.SUFFIXES or shards(path, "train") for path in matches):
+        if matches and all(path.suffix in SUFFIXES or shards(path, "train") for path in matches):
             paths += matches
         else:
             raw.append(name)
@@ -105,14 +106,14 @@ def shards(folder: Path, split: str) -> list[Path]:
     paths = sorted(folder.iterdir())
     if not any(folder.glob("train*.bin")) and any(suffix(path) in (".txt", *TABLES - {".json"}) for path in paths):
         return sorted(folder.glob(f"{split}*.bin"))  # beside text, train_labels.npy is no shard
-    found = [path for path in paths if token_files.is_split(path, split)]
+    found = [path for path in paths if is_split(path, split)]
     return [path for path in found if path.name.startswith(split) and path.suffix == ".bin"] or found
 
 
 def _meta(path: Path) -> dict | None:
     """What prepare_data.py recorded about a folder, or about a token file in it."""
     folder = path if path.is_dir() else path.parent
-    ours = (path.is_dir() or path.stem in prepare.SPLITS) and (folder / "meta.json").exists()
+    ours = (path.is_dir() or path.stem in corpus.SPLITS) and (folder / "meta.json").exists()
     if ours and "flatlm_format" in files.read_json(folder / "meta.json"):
         return files.read_versioned(folder / "meta.json") | {"folder": folder}
     return None
@@ -150,7 +151,7 @@ def _alphabets(paths: list[Path], needed: bool) -> list[Tokenizer]:
     found = []
     for folder in dict.fromkeys(path if path.is_dir() else path.parent for path in paths):
         with nullcontext() if needed else suppress(UserError):  # a meta.pkl may also hold something else
-            if alphabet := token_files.nanogpt_alphabet(folder):
+            if alphabet := nanogpt_alphabet(folder):
                 found.append(vocabulary.from_characters([alphabet]))
                 found[-1].name = f"the characters of {folder / 'meta.pkl'}"
     return found
@@ -172,8 +173,8 @@ def _fill(entry: _Entry, tokenizer: Tokenizer, cfg: SourceSettings) -> Source:
         return [span for span in spans if span.stop > span.start]
 
     def prepared(text: RawText) -> Path:
-        fill = partial(prepare.write_tokens, text, tokenizer)
-        folder = cached(cfg.cache_dir, f"tokens-{prepare.tokens_key(text, tokenizer)}", fill)
+        fill = partial(corpus.write_tokens, text, tokenizer)
+        folder = cached(cfg.cache_dir, f"tokens-{corpus.tokens_key(text, tokenizer)}", fill)
         if text.passed:
             notice(describe_passed(text.passed))
         if empty := files.read_json(folder / "meta.json")["empty_rows"]:
@@ -192,7 +193,7 @@ def _fill(entry: _Entry, tokenizer: Tokenizer, cfg: SourceSettings) -> Source:
             raise UserError(f"val_data={path} holds no validation tokens. Name a .bin file that does")
     for path in entry.token_paths:
         meta = _meta(path)
-        if meta and (changed := prepare.changed_files(meta)):
+        if meta and (changed := corpus.changed_files(meta)):
             notice(f"warning: {path} is stale: {changed[0]} changed after it was prepared. Run prepare_data.py again")
         train = take(path, "train")
         if not has_val_data and shards(path, "val"):
@@ -202,7 +203,7 @@ def _fill(entry: _Entry, tokenizer: Tokenizer, cfg: SourceSettings) -> Source:
             source.val.append(train[-1]._replace(start=cut))
             train[-1] = train[-1]._replace(stop=cut)
         source.train += train
-    named = {split: [s.path for s in source.train if token_files.is_split(s.path, split)] for split in prepare.SPLITS}
+    named = {split: [s.path for s in source.train if is_split(s.path, split)] for split in corpus.SPLITS}
     if all(named.values()):
         notice(f"warning: {named['val'][0]} is trained on too. Name its folder, or give it as val_data")
     return source
@@ -210,7 +211,7 @@ def _fill(entry: _Entry, tokenizer: Tokenizer, cfg: SourceSettings) -> Source:
 
 def _span(path: Path, tokenizer: Tokenizer) -> Span:
     size, dtype, meta = path.stat().st_size, tokenizer.dtype, _meta(path)
-    if not meta and (header := token_files.header(path)):
+    if not meta and (header := _header(path)):
         span = Span(path, *header)
         if span.stop > span.start:
             check_ids(span.map()[: 2**16], path, tokenizer)
@@ -242,3 +243,58 @@ def _sample_digest(span: Span) -> str:
     for start in range(0, span.stop, max(2**14, span.stop // 256)):
         digest.update(span.map()[start : start + 2**14].data)
     return digest.hexdigest()[:16]
+
+
+SUFFIXES = (".bin", ".npy")
+_HEADER_BYTES = 1024  # 256 int32: a magic number, a version, and the number of tokens
+_MAGIC = {20240520: "<u2", 20240801: "<u4"}  # for GPT-2's vocabulary, and for Llama 3's
+
+
+def is_split(path: Path, split: str) -> bool:
+    """As in train.bin, or fineweb_val_000000.bin."""
+    return path.suffix in SUFFIXES and bool(re.search(rf"^{split}|[_-]{split}([_.-]|\d)", path.name))
+
+
+def _header(path: Path) -> tuple[np.dtype, int, int] | None:
+    """The type of the ids, and where they start and stop, counted in ids. None for a file without a header."""
+    if path.suffix == ".npy":
+        return _npy_header(path)
+    words = np.fromfile(path, dtype="<i4", count=3)
+    if len(words) < 3 or int(words[0]) not in _MAGIC:
+        return None
+    dtype, count = np.dtype(_MAGIC[int(words[0])]), int(words[2])
+    if path.stat().st_size != _HEADER_BYTES + count * dtype.itemsize:
+        raise UserError(f"{path} does not hold the {count:,} tokens that its header names. Download it again")
+    start = _HEADER_BYTES // dtype.itemsize
+    return dtype, start, start + count
+
+
+def _npy_header(path: Path) -> tuple[np.dtype, int, int]:
+    try:
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
+    except (ValueError, EOFError) as error:
+        raise UserError(f"{path} is not a whole .npy file of numbers: {error}") from error
+    if array.ndim != 1 or array.dtype.kind not in "iu":
+        found = f"{array.dtype} in the shape {list(array.shape)}"
+        raise UserError(f"{path} holds {found}, not one run of token ids. Give separate sequences as rows of input_ids")
+    start = array.offset // array.itemsize
+    return array.dtype, start, start + len(array)
+
+
+def nanogpt_alphabet(path: Path) -> str | None:
+    """The characters of the meta.pkl beside nanoGPT's token files.
+
+    Loading a pickle can run any code. This only lists the texts that stand in the file.
+    """
+    meta = (path if path.is_dir() else path.parent) / "meta.pkl"
+    if not meta.exists():
+        return None
+    try:
+        texts = [argument for _, argument, _ in pickletools.genops(meta.read_bytes()) if isinstance(argument, str)]
+    except ValueError as error:
+        raise UserError(f"{meta} is damaged: {error}") from error
+    alphabet = list(dict.fromkeys(text for text in texts if text not in ("vocab_size", "itos", "stoi")))
+    if not alphabet or alphabet != sorted(alphabet) or max(map(len, alphabet)) > 1:
+        problem = f"{meta} does not list characters in order, as nanoGPT's does"
+        raise UserError(f"{problem}. Name the tokenizer, or train on the ids with --tokenizer=none --vocab_size=N")
+    return "".join(alphabet)

@@ -9,10 +9,9 @@ import pytest
 import stages
 from helpers import TINY_RUN, call, weights_bytes
 
-from common import files, prepare, splits
+from common import corpus, files, finding
 from common.console import UserError
 from common.corpus import RawText
-from common.tables import records
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
 
@@ -95,11 +94,11 @@ def test_a_folder_whose_data_cannot_be_read_is_not_prepared_from_the_rest(tmp_pa
 def test_the_splits_of_a_folder_are_kept_apart(tmp_path, names):
     folder = fill(tmp_path / "test", dict.fromkeys([*names, "README.md"], b"words"))
     train, validation, test = ([folder / name] for name in names)
-    assert splits.select([str(folder)])[:2] == (train, validation)
-    assert splits.select([f"{folder}/**/*"])[:2] == (train, validation)
-    assert splits.select([str(folder)], split="validation").files == validation
-    assert splits.select([str(folder)], split="test").files == test
-    named = splits.select([str(path) for path in train + test])
+    assert finding.select([str(folder)])[:2] == (train, validation)
+    assert finding.select([f"{folder}/**/*"])[:2] == (train, validation)
+    assert finding.select([str(folder)], split="validation").files == validation
+    assert finding.select([str(folder)], split="test").files == test
+    named = finding.select([str(path) for path in train + test])
     assert named.files == train + test and "read as one set" in named.report
 
 
@@ -117,9 +116,9 @@ def test_prepared_data_respects_and_reports_splits_and_notices_a_new_file(tmp_pa
     meta = files.read_json(tmp_path / "out" / "meta.json")
     assert (meta["train"]["tokens"], meta["val"]["tokens"]) == (51, 21)
     assert "test, left out" in capsys.readouterr().err
-    assert prepare.changed_files(meta) == []
+    assert corpus.changed_files(meta) == []
     fill(folder, {"train-2.txt": "more".encode("utf-16")})
-    assert prepare.changed_files(meta) == [str(folder / "train-2.txt")]
+    assert corpus.changed_files(meta) == [str(folder / "train-2.txt")]
 
 
 @pytest.fixture(scope="module")
@@ -164,7 +163,7 @@ def test_a_run_from_before_these_settings_goes_on_with_the_data_it_began_with(tm
 
 def test_cached_tokens_keep_their_key_unless_the_file_is_now_read_differently(tmp_path):
     def former_key(path):
-        return files.digest([files.FORMAT, [(records.suffix(path), files.file_digest(path))], 1, 0.0, "text"])
+        return files.digest([files.FORMAT, [(finding.suffix(path), files.file_digest(path))], 1, 0.0, "text"])
 
     fill(tmp_path, {"same.tsv": b'id\ttext\n1\t"a\nb"\n', "misread.tsv": b'id\ttext\n1\t"a\n""b"" c\nd"\n'})
     keys = {path.stem: RawText([str(path)], [], 0.0, "text").key == former_key(path) for path in tmp_path.iterdir()}

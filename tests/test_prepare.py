@@ -11,7 +11,7 @@ from helpers import call, launch, peak_bytes
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common import corpus, prepare, vocabulary
+from common import corpus, vocabulary
 from common.console import UserError
 from common.settings import TokenizerSettings
 
@@ -42,7 +42,7 @@ def test_the_split_loses_and_doubles_nothing(tmp_path_factory, sizes, fraction, 
     texts = ["".join(next(letters) for _ in range(size)) for size in sizes]
     for number, text in enumerate([jsonl(texts)] if table else texts):
         (folder / f"{number:02}.{'jsonl' if table else 'txt'}").write_text(text, encoding="utf-8")
-    with patch.multiple(corpus, BLOCK=block, MAX_RUN=2 * block, MIN_STRETCH=10), patch("common.streams.BLOCK", block):
+    with patch.multiple(corpus, BLOCK=block, MAX_RUN=2 * block, MIN_STRETCH=10), patch("common.finding.BLOCK", block):
         pieces = list(corpus.RawText([str(folder)], [], fraction, "text").pieces())
     assert "".join(piece.text for piece in pieces) == "".join(texts)
     assert [piece.first for piece in pieces] + [True] == [True] + [piece.last for piece in pieces]
@@ -107,13 +107,13 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_memory_does_not_follow_the_size_of_the_text(tmp_path, monkeypatch, name):
-    for constant in ("streams.BLOCK", "corpus.BLOCK", "corpus.MAX_RUN", "prepare.TASK_CHARS"):
+    for constant in ("finding.BLOCK", "corpus.BLOCK", "corpus.MAX_RUN", "corpus.TASK_CHARS"):
         monkeypatch.setattr(f"common.{constant}", 4096)  # so that a megabyte is a large text
     tokenizer = vocabulary.from_characters(["some words x"])
     path = tmp_path / name
     path.write_text(LAYOUTS[name](1000))
-    monkeypatch.setattr(prepare, "cores", lambda: 1)
-    peak = peak_bytes(lambda: prepare.write_tokens(corpus.RawText([str(path)], [], 0.01, "text"), tokenizer, tmp_path))
+    monkeypatch.setattr(corpus, "cores", lambda: 1)
+    peak = peak_bytes(lambda: corpus.write_tokens(corpus.RawText([str(path)], [], 0.01, "text"), tokenizer, tmp_path))
     assert peak < path.stat().st_size / 2
 
 

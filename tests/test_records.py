@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common import streams
+from common import finding
 from common.console import UserError
 from common.corpus import RawText
 from common.tables import records
@@ -44,13 +44,13 @@ def documents(path, field="text"):
 @given(st.lists(VALUES, max_size=5), st.integers(1, 9), st.sampled_from([None, 1]), st.booleans(), PACKING)
 def test_a_json_array_streams_whatever_the_block_size(folder, items, block, indent, escaped, gz):
     path = write(folder / f"a.json{gz}", json.dumps(items, indent=indent, ensure_ascii=escaped))
-    with patch.object(streams, "BLOCK", block):
+    with patch.object(finding, "BLOCK", block):
         assert values(path) == items
 
 
 @pytest.mark.parametrize("block", range(1, 14))
 def test_a_number_is_not_cut_at_the_end_of_a_block(folder, block):
-    with patch.object(streams, "BLOCK", block):
+    with patch.object(finding, "BLOCK", block):
         assert values(write(folder / "a.json", "[12345.5e+10, -678]")) == [12345.5e10, -678]
 
 
@@ -58,14 +58,14 @@ def test_a_number_is_not_cut_at_the_end_of_a_block(folder, block):
 def test_a_json_array_that_breaks_off_is_never_taken_for_whole(folder, rows, block, data):
     text = json.dumps(rows)
     path = write(folder / "a.json", text[: data.draw(st.integers(1, len(text) - 1))])
-    with patch.object(streams, "BLOCK", block), pytest.raises(UserError, match="broken JSON"):
+    with patch.object(finding, "BLOCK", block), pytest.raises(UserError, match="broken JSON"):
         values(path)
 
 
 @pytest.mark.parametrize("block", [1, 7, 1000])
 def test_json_rows_know_their_line(folder, block):
     path = write(folder / "a.json", '[\n{"a":\n1},\n\n{"a": 2},\n{"a": oops}]')
-    with patch.object(streams, "BLOCK", block):
+    with patch.object(finding, "BLOCK", block):
         rows = records.read_rows(path)
         assert [next(rows).where, next(rows).where] == [f"{path}, line 2", f"{path}, line 5"]
         with pytest.raises(UserError, match="line 6: broken JSON"):
@@ -98,8 +98,8 @@ def test_parquet_is_read_across_row_groups(folder, rows, group):
 @given(TEXT, st.integers(1, 5), st.sampled_from(["\n", "\r\n", "\r"]), PACKING)
 def test_text_loses_its_bom_and_carriage_returns_and_nothing_else(folder, text, block, end, gz):
     path = write(folder / f"a.txt{gz}", "\ufeff" + text.replace("\n", end))
-    with patch.object(streams, "BLOCK", block):
-        assert "".join(records.read_text(path)) == text
+    with patch.object(finding, "BLOCK", block):
+        assert "".join(finding.read_text(path)) == text
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_a_folder_is_read_in_order_and_the_rest_is_reported(tmp_path):
     write(tmp_path / "blank.txt", " \n")
     write(tmp_path / "program", "a\0b")
     (tmp_path / "b" / "loop").symlink_to(tmp_path)
-    found, passed = records.find_files([str(tmp_path), str(kept[0])])
+    found, passed = finding.find_files([str(tmp_path), str(kept[0])])
     assert found == kept
     assert {path.name for path in passed} == {".git", "cover.png", "paper.pdf", "run", "blank.txt", "program"}
 
@@ -136,10 +136,10 @@ def test_a_recursive_glob_stays_out_of_a_run_folder(tmp_path):
     text = write(tmp_path / "a.txt", "words")
     write(tmp_path / "run" / "training-meta.json", "{}")
     write(tmp_path / "run" / "log.txt", "step 1")
-    assert records.find_files([f"{tmp_path}/**/*"])[0] == [text]
+    assert finding.find_files([f"{tmp_path}/**/*"])[0] == [text]
 
 
 def test_a_comma_separates_names_unless_a_file_has_it(tmp_path):
     name = str(write(tmp_path / "war, peace [1].txt", "words"))
-    assert records.as_list(name) == [name]
-    assert records.as_list("a.txt, b.txt") == ["a.txt", "b.txt"]
+    assert finding.as_list(name) == [name]
+    assert finding.as_list("a.txt, b.txt") == ["a.txt", "b.txt"]

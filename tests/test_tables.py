@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from common import streams
+from common import finding
 from common.console import UserError
 from common.tables import json_rows, records
 
@@ -117,7 +117,7 @@ def test_what_datasets_wrote_reads_back(tmp_path, name):
         "saved": table.save_to_disk,
     }
     writers[name](str(path))
-    assert [row for file in records.find_files([str(path)])[0] for row in values(file)] == rows
+    assert [row for file in finding.find_files([str(path)])[0] for row in values(file)] == rows
 
 
 @pytest.mark.parametrize("orient", ["records", "columns", "index", "split", "table"])
@@ -240,7 +240,7 @@ def test_json_is_read_up_to_its_limits_and_refused_past_them(tmp_path, name):
 def test_a_row_past_the_limit_is_refused_at_its_line(tmp_path, monkeypatch, request, name, text):
     limit = csv.field_size_limit()
     request.addfinalizer(lambda: csv.field_size_limit(limit))
-    monkeypatch.setattr(streams, "BLOCK", 100)
-    monkeypatch.setattr(streams, "MAX_ROW", 1000)
+    monkeypatch.setattr(finding, "BLOCK", 100)
+    monkeypatch.setattr(finding, "MAX_ROW", 1000)
     with pytest.raises(UserError, match="line 2: a row may have up to 1,000 characters"):
         values(saved(tmp_path / name, text))

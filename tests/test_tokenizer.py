@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tiktoken_ext import openai_public
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from common import corpus, hub, prepare, vocabulary
+from common import corpus, hub, vocabulary
 from common.console import UserError
 from common.tokenizer import Tokenizer
 
@@ -66,10 +66,10 @@ def path(tmp_path_factory):
 
 def encode_in_pieces(path, text, tokenizer, block, max_run):
     path.write_text(text, encoding="utf-8")
-    with patch.multiple(corpus, BLOCK=block, MAX_RUN=max_run), patch("common.tables.records.BLOCK", block):
+    with patch.multiple(corpus, BLOCK=block, MAX_RUN=max_run), patch("common.finding.BLOCK", block):
         pieces = list(corpus.RawText([str(path)], [], 0.0, "text").pieces())
     assert len(pieces) > 1
-    return [id for _, ids in prepare.encode_in_order(iter(pieces), tokenizer) for id in ids.tolist()]
+    return [id for _, ids in corpus.encode_in_order(iter(pieces), tokenizer) for id in ids.tolist()]
 
 
 @given(text=TEXTS, block=st.integers(1, 8))

@@ -17,7 +17,7 @@ from common.chat.images import Gallery
 from common.chat.template import PLAIN, Template, Templates, TemplateSettings, chosen_templates, named_templates
 from common.chat.turns import Message
 from common.console import UserError, excerpt, notice
-from common.tables.records import valid_text
+from common.finding import valid_text
 from common.tokenizer import Tokenizer, template_entry
 from model_vision import FIRST_IMAGE_ID
 

@@ -26,8 +26,9 @@ from common.chat.turns import (
     without_padding,
 )
 from common.console import excerpt
+from common.finding import valid_text
 from common.settings import BaseSettings
-from common.tables.records import Row, valid_text
+from common.tables.records import Row
 
 TURNS = ("messages", "conversations", "conversation")
 PROMPTS = ("instruction", "prompt", "question", "query", "input")

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from common import files, splits
+from common import files, finding
 from common.cache import cached
 from common.chat.chat import Chat
 from common.chat.examples import Examples, ExampleSettings
 from common.chat.template import named_templates
 from common.inputs import code_files
-from common.tables import records
 from common.tables.records import Row
 from common.tables.rows import RowSource, name_of
 
@@ -19,11 +18,11 @@ MIN_BYTES = 2_000_000  # of all the files. Less data is read in seconds, and wou
 
 
 def read(
-    kind: type[Examples], rows: Callable[[], Iterator[Row]], data: RowSource, split: splits.Split, chat: Chat, cfg: Any
+    kind: type[Examples], rows: Callable[[], Iterator[Row]], data: RowSource, split: finding.Split, chat: Chat, cfg: Any
 ) -> Examples:
     """`rows` gives the rows of this split of `data`."""
     name = name_of(data)
-    paths = [] if callable(data) else splits.select(records.as_list(data), cfg.encoding, cfg.split(split)).files
+    paths = [] if callable(data) else finding.select(finding.as_list(data), cfg.encoding, cfg.split(split)).files
     if chat.gallery or sum(path.stat().st_size for path in paths) < MIN_BYTES:
         return kind(rows(), name, chat, cfg)
     digests = {str(path): files.file_digest(path) for path in paths}

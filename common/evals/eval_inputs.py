@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from common import hf, splits
+from common import finding, hf
 from common.chat import chat
 from common.console import UserError, notice
 from common.evals import held_out, scored_rows, tasks
@@ -39,8 +39,8 @@ def with_data(cfg: Any) -> Any:
     else:
         data_of_run(cfg)  # raises if there is nothing to score
     if cfg.out:
-        names = [] if callable(cfg.data) else records.as_list(cfg.data)
-        scored_rows.check_out(Path(cfg.out), records.find_files(sort_names(names)[0], cfg.encoding)[0])
+        names = [] if callable(cfg.data) else finding.as_list(cfg.data)
+        scored_rows.check_out(Path(cfg.out), finding.find_files(sort_names(names)[0], cfg.encoding)[0])
     return cfg
 
 
@@ -63,9 +63,9 @@ def detect_task(cfg: Any, t5: bool) -> str:
     elif cfg.data and id_rows.are_given(cfg, "test"):
         return "ids"
     else:
-        raw, tokens = sort_names(records.as_list(cfg.data))
-        paths = splits.select(raw, cfg.encoding, cfg.split("test")).files
-        tables = [path for path in paths if records.suffix(path) in records.TABLES]
+        raw, tokens = sort_names(finding.as_list(cfg.data))
+        paths = finding.select(raw, cfg.encoding, cfg.split("test")).files
+        tables = [path for path in paths if finding.suffix(path) in finding.TABLES]
         rows = records.read_rows(tables[0], None, cfg.encoding, named_fields(cfg)) if tables and not tokens else []
     first = next((row for row in rows if not isinstance(row.value, UserError)), None)
     return tasks.detect(first, cfg.text_field) if first else "text"

@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common import files, splits
+from common import files, finding
 from common.chat.conversations import FieldSettings, lowered
 from common.console import UserError, notice
-from common.tables import records
 from common.tables.rows import name_of, rows_of
 
 _FIELDS = ("messages_field", "prompt_field", "response_field", "system_field")
@@ -41,7 +40,7 @@ def with_rows(cfg: Any, run: TrainedBy) -> Any:
     if run.stage == "seq2seq":
         changes = dict.fromkeys(_FIELDS)
     elif not (cfg.image_dir or changes.get("image_dir")):
-        source = Path(records.as_list(run.settings["val_data"] or run.settings["data"])[0])
+        source = Path(finding.as_list(run.settings["val_data"] or run.settings["data"])[0])
         changes["image_dir"] = str(source if source.is_dir() else source.parent)
     notice(f"scoring the rows that the run held out: {path}")
     return cfg.updated(**changes | {"data": [str(path)], "encoding": "utf-8"})
@@ -54,8 +53,8 @@ def with_run_fields(cfg: Any) -> Any:
     if not (names and cfg.data) or cfg.prompt_field or cfg.messages_field:
         return cfg
     if not callable(cfg.data):
-        paths = splits.select(records.as_list(cfg.data), cfg.encoding, cfg.split("test")).files
-        if not any(records.suffix(path) in records.TABLES for path in paths):
+        paths = finding.select(finding.as_list(cfg.data), cfg.encoding, cfg.split("test")).files
+        if not any(finding.suffix(path) in finding.TABLES for path in paths):
             return cfg
     first = next(rows_of(cfg.data, None, cfg.encoding, cfg.split("test"), set(names.values())), None)
     fields = lowered(first.value) if first and isinstance(first.value, dict) else {}
@@ -67,7 +66,7 @@ def warn_if_trained_on(cfg: Any) -> None:
     run = run_of(cfg.init_from)
     if not run or run.stage == "pretrain" or name_of(cfg.data) != run.data_name:
         return
-    if callable(cfg.data) or not splits.select(records.as_list(cfg.data), cfg.encoding, cfg.split("test")).report:
+    if callable(cfg.data) or not finding.select(finding.as_list(cfg.data), cfg.encoding, cfg.split("test")).report:
         notice(f"warning: the run trained on {run.data_name}. --data=None scores only the rows that it held out")
 
 

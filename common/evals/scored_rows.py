@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from common import files
+from common import files, finding
 from common.console import UserError
 from common.evals.tasks import mean_and_error
-from common.tables import records
 
 _KEYS = {"row", "prompt", "expected", "completion", "score"}
 _SHOWN_ROWS, _COLUMN = 5, 48
@@ -46,7 +45,7 @@ def check_out(out: Path, data: list[Path]) -> None:
     if any(map(out.samefile, data)):
         raise UserError(f"out={out} would overwrite the data")
     with out.open("rb") as file:
-        start = file.readline(records.MAX_ROW)
+        start = file.readline(finding.MAX_ROW)
     if start and not _is_ours(start):
         raise UserError(f"out={out} exists, and is no earlier output of eval.py. Choose another name")
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from common.chat.conversations import PROMPTS, RESPONSES, TURNS, Conversation, FieldSettings, lowered, parse
 from common.console import UserError
-from common.tables.records import Row, valid_text
+from common.finding import valid_text
+from common.tables.records import Row
 from common.tokenizer import Tokenizer
 
 _NUMBER = re.compile(r"(?:(?<![\d)])-)?(?:\d[\d,]*(?:\.\d+)?|(?<![\w.])\.\d+)")

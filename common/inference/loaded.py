@@ -11,12 +11,13 @@ from common import cli, devices, hf, kernels, model_check
 from common.chat import chat, conversations
 from common.chat.conversations import Conversation, FieldSettings, user_turn
 from common.console import UserError
+from common.finding import valid_text
 from common.inference.answers import Answerer
 from common.inference.translation import BeamSettings
 from common.parallel import World
 from common.settings import DeviceSettings, QuantizeSettings
 from common.shortcuts import CACHE, PADDED_PROMPTS
-from common.tables.records import Row, valid_text
+from common.tables.records import Row
 from model_t5 import T5
 
 

@@ -10,20 +10,19 @@ from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
-from common import files, splits, streams
+from common import files, finding
 from common.chat import conversations
 from common.chat.conversations import PROMPTS, TURNS, Conversation, FieldSettings, lowered
 from common.console import UserError, notice
-from common.tables import records
 from common.tables.records import Row
 from common.tables.rows import RowSource, rows_for
 
 
 def read(cfg: Any, data: RowSource) -> Iterator[Row]:
     """The rows of tables or, where there are none, the lines of text files."""
-    names = [] if callable(data) else records.as_list(data)
-    paths = splits.select(names, cfg.encoding, cfg.split("test")).files if names else []
-    tables = [path for path in paths if records.suffix(path) in records.TABLES]
+    names = [] if callable(data) else finding.as_list(data)
+    paths = finding.select(names, cfg.encoding, cfg.split("test")).files if names else []
+    tables = [path for path in paths if finding.suffix(path) in finding.TABLES]
     if tables and (texts := [path for path in paths if path not in tables and str(path) in names]):
         raise UserError(f"{texts[0]} is plain text, and {tables[0]} is a table. Give one kind in a command")
     rows = rows_for(cfg, data, "test") if tables or callable(data) else _lines(paths, cfg.encoding)
@@ -35,7 +34,7 @@ def read(cfg: Any, data: RowSource) -> Iterator[Row]:
 
 def _lines(paths: list[Path], encoding: str) -> Iterator[Row]:
     for path in paths:
-        for number, line in enumerate(streams.read_lines(path, encoding), start=1):
+        for number, line in enumerate(finding.read_lines(path, encoding), start=1):
             if line.strip():
                 yield Row(f"{path}, line {number}", line.removesuffix("\n"), path.parent)
 

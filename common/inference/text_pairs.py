@@ -17,9 +17,8 @@ from common.chat import conversations
 from common.chat.conversations import PROMPTS, RESPONSES, TURNS, FieldSettings, lowered
 from common.chat.examples import Tally
 from common.console import UserError, excerpt, progress
+from common.finding import UTF8, Split
 from common.settings import CacheSettings, TokenizerSettings
-from common.splits import Split
-from common.streams import UTF8
 from common.tables.records import Row
 from common.tables.rows import RowSettings, RowSource, name_of, rows_of, validation_of
 from common.tokenizer import Tokenizer

@@ -13,10 +13,10 @@ from torch.nn.utils.rnn import pad_sequence
 from common import sharding
 from common.batching import Batch, micro_batches
 from common.console import UserError, notice, progress
+from common.finding import valid_text
 from common.parallel import World, evaluating
 from common.sampling import complete, next_logits, penalise
 from common.settings import SamplingSettings
-from common.tables.records import valid_text
 from common.tokenizer import Tokenizer
 from model import IGNORE
 from model_t5 import T5, SourceCache

@@ -10,12 +10,12 @@ import torch
 from common import devices
 from common.console import UserError, say
 from common.corpus import RawText
+from common.finding import as_list
 from common.parallel import World
 from common.run_folder import RunFolder
 from common.settings import SourceSettings
 from common.sources import shards, sort_names
 from common.tables import id_rows
-from common.tables.records import as_list
 
 
 def with_choices(cfg: Any, world: World) -> Any:

@@ -20,13 +20,13 @@ from common.chat.template import TemplateSettings
 from common.chat.tuning import TuneSettings
 from common.chat.turns import Message
 from common.console import UserError, say
+from common.finding import Split
 from common.inference.tools import Episode, ToolSettings, ToolUse
 from common.parallel import World, evaluating
 from common.rl import rewards
 from common.rl.rewards import Reward
 from common.sampling import Completion, complete
 from common.settings import SamplingSettings
-from common.splits import Split
 from common.tables.records import Row
 from common.tables.rows import RowSettings, RowSource, name_of, rows_for, validation_of
 from common.tokenizer import Tokenizer

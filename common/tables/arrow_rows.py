@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from common import streams
+from common import finding
 from common.console import UserError
 from common.tables import json_rows
 
@@ -16,10 +16,10 @@ _SHOWN_AS_JSON = {"tools", "functions", "tool_calls", "function_call", "argument
 
 
 def read(path: Path) -> Iterator[tuple[str, Any]]:
-    pyarrow = streams.library("pyarrow", path)
-    kind = "Parquet" if streams.suffix(path) == ".parquet" else "Arrow"
+    pyarrow = finding.library("pyarrow", path)
+    kind = "Parquet" if finding.suffix(path) == ".parquet" else "Arrow"
     numbers = itertools.count(1)
-    with streams.open_file(path) as file:
+    with finding.open_file(path) as file:
         try:
             for batch in _batches(path, file):
                 columns = [(column.name, column.type) for column in batch.schema]
@@ -32,11 +32,11 @@ def read(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _batches(path: Path, file: IO[bytes]) -> Iterator[Any]:
-    if streams.suffix(path) == ".parquet":
-        table = streams.library("pyarrow.parquet", path).ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+    if finding.suffix(path) == ".parquet":
+        table = finding.library("pyarrow.parquet", path).ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         return table.iter_batches(batch_size=_BATCH, use_threads=False)
-    ipc = streams.library("pyarrow.ipc", path)
-    with streams.open_file(path) as start:
+    ipc = finding.library("pyarrow.ipc", path)
+    with finding.open_file(path) as start:
         if start.read(6) != b"ARROW1":  # `datasets` writes the stream format, and pandas the file format
             return iter(ipc.open_stream(file))
     reader = ipc.open_file(file)
@@ -44,8 +44,8 @@ def _batches(path: Path, file: IO[bytes]) -> Iterator[Any]:
 
 
 def _row(where: str, fields: dict[str, Any], columns: list[tuple[str, Any]]) -> dict[str, Any] | UserError:
-    if sum(len(value) for value in fields.values() if isinstance(value, str)) > streams.MAX_ROW:
-        return streams.too_long(where)
+    if sum(len(value) for value in fields.values() if isinstance(value, str)) > finding.MAX_ROW:
+        return finding.too_long(where)
     try:
         return {name: _as_written(fields[name], kind, name.lower() in _SHOWN_AS_JSON) for name, kind in columns}
     except ValueError as error:

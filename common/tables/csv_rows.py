@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common import streams
+from common import finding
 from common.console import UserError
 from common.tables import headers, tsv_quotes
 from common.tables.headers import Names
@@ -32,11 +32,11 @@ def quoting_has_changed(path: Path, encoding: str, names: Names) -> bool:
     layout = _layout(path, encoding, names)
     if layout.separator != "\t":
         return False
-    return layout.quoted != tsv_quotes.looked_quoted(streams.read_lines(path, encoding))
+    return layout.quoted != tsv_quotes.looked_quoted(finding.read_lines(path, encoding))
 
 
 def _grid(path: Path, encoding: str, layout: _Layout) -> Iterator[tuple[str, list[str]]]:
-    lines = itertools.islice(streams.read_lines(path, encoding), layout.skipped, None)
+    lines = itertools.islice(finding.read_lines(path, encoding), layout.skipped, None)
     quoting: Any = csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=layout.separator, quoting=quoting, skipinitialspace=layout.padded, strict=True)
     where = f"{path}, line {layout.skipped + 1}"
@@ -46,13 +46,13 @@ def _grid(path: Path, encoding: str, layout: _Layout) -> Iterator[tuple[str, lis
             where = f"{path}, line {layout.skipped + reader.line_num + 1}"
     except csv.Error as error:
         if "field limit" in str(error):
-            raise streams.too_long(where) from error
+            raise finding.too_long(where) from error
         raise UserError(f'{where}: broken quoting ({error}). Quote the cell, and write " as "" in it') from error
 
 
 def _layout(path: Path, encoding: str, names: Names) -> _Layout:
-    csv.field_size_limit(streams.MAX_ROW)
-    lines = list(itertools.islice(streams.read_lines(path, encoding), 200))
+    csv.field_size_limit(finding.MAX_ROW)
+    lines = list(itertools.islice(finding.read_lines(path, encoding), 200))
     if lines and re.fullmatch(r"```\w*\s*", lines[0]):
         raise UserError(f"{path}, line 1: ``` is Markdown's code fence. Remove it, and the one at the end")
     skipped = 1 if lines and lines[0].lower().startswith("sep=") else 0  # Excel's hint
@@ -86,7 +86,7 @@ def _without_quoted(text: str) -> str:
 
 def _separator(path: Path, lines: list[str], has_header: bool) -> str:
     """The file's separator. A header shows it, as column names hold none. Without a header, the rows are compared."""
-    is_tsv = streams.suffix(path) == ".tsv"
+    is_tsv = finding.suffix(path) == ".tsv"
     if is_tsv and "\t" in lines[0]:
         return "\t"
     marks = "\t,;|" if is_tsv else ",;\t|"

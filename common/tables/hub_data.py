@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from common import files, finding, streams
+from common import files, finding
 from common.cache import cached
 from common.console import UserError, notice, progress
 from common.finding import as_list
@@ -26,7 +26,7 @@ def is_named(name: str) -> bool:
         return False
     repository = Path(name.partition(":")[0])
     is_id = bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository.as_posix()))
-    is_path = repository.parent.is_dir() or streams.suffix(repository) in _FILE_TYPES
+    is_path = repository.parent.is_dir() or finding.suffix(repository) in _FILE_TYPES
     return name.startswith(_PREFIX) or (is_id and not is_path)
 
 
@@ -120,7 +120,7 @@ def _documents(name: str, stream: Any, text_field: str, tokens: int | None) -> I
 
 
 def _write_text(documents: Iterator[str], text_field: str, path: Path) -> None:
-    pyarrow, parquet = (streams.library(module, path) for module in ("pyarrow", "pyarrow.parquet"))
+    pyarrow, parquet = (finding.library(module, path) for module in ("pyarrow", "pyarrow.parquet"))
     schema = pyarrow.schema([(text_field, pyarrow.large_string())])
     with parquet.ParquetWriter(path, schema, compression="zstd") as writer:
         while batch := list(itertools.islice(documents, 1000)):

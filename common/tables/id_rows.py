@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from common import splits, vocabulary
+from common import finding, vocabulary
 from common.batching import Batch, hold_out, micro_batches, places, shuffled
 from common.chat.turns import lowered
 from common.console import UserError, excerpt
@@ -31,11 +31,11 @@ def has_ids(row: Row) -> bool:
     return isinstance(row.value, dict) and "input_ids" in lowered(row.value)
 
 
-def are_given(cfg: Any, split: splits.Split = "train") -> bool:
+def are_given(cfg: Any, split: finding.Split = "train") -> bool:
     """Whether `data` is tables whose first row has input_ids. If that row has text too, tokenizer must be `none`."""
-    raw, tokens = sort_names(records.as_list(cfg.data))
-    paths = splits.select(raw, cfg.encoding, cfg.split(split)).files
-    tables = [path for path in paths if records.suffix(path) in records.TABLES]
+    raw, tokens = sort_names(finding.as_list(cfg.data))
+    paths = finding.select(raw, cfg.encoding, cfg.split(split)).files
+    tables = [path for path in paths if finding.suffix(path) in finding.TABLES]
     if tokens or not tables:
         return False
     row = next(records.read_rows(tables[0], None, cfg.encoding, {*FIELDS, cfg.text_field}), None)
@@ -45,7 +45,7 @@ def are_given(cfg: Any, split: splits.Split = "train") -> bool:
 
 
 def read(
-    cfg: FileSettings, data: Any, split: splits.Split, vocab_size: int, seq_len: int, limit: int | None = None
+    cfg: FileSettings, data: Any, split: finding.Split, vocab_size: int, seq_len: int, limit: int | None = None
 ) -> "Table":
     rows = rows_of(data, encoding=cfg.encoding, split=cfg.split(split), fields=FIELDS)
     return Table(itertools.islice(rows, limit), name_of(data), vocab_size, seq_len)

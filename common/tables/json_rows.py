@@ -8,7 +8,7 @@ from collections.abc import Iterator, Set
 from pathlib import Path
 from typing import Any
 
-from common import streams
+from common import finding
 from common.console import UserError, excerpt
 from common.tables.headers import notice_once
 
@@ -48,7 +48,7 @@ def _is_too_deep(value: Any) -> bool:
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(streams.read_lines(path, encoding), start=1):
+    for number, line in enumerate(finding.read_lines(path, encoding), start=1):
         if line.strip():
             where = f"{path}, line {number}"
             try:
@@ -77,7 +77,7 @@ def read(path: Path, encoding: str, known: Set[str]) -> Iterator[tuple[str, Any]
 def _values(path: Path, encoding: str) -> Iterator[tuple[str, Any, bool]]:
     """Yield each value's place, the value, and whether it is an array's item. The file is read a block at a time."""
     decoder = json.JSONDecoder()
-    with streams.open_file(path, encoding) as file:
+    with finding.open_file(path, encoding) as file:
         text, position, line, in_array = "", 0, 1, False
         while True:
             start = _GAP.match(text, position).end()  # type: ignore[union-attr]
@@ -92,9 +92,9 @@ def _values(path: Path, encoding: str) -> Iterator[tuple[str, Any, bool]]:
                 # A value that the buffer cuts off fails near the buffer's end, or at an open quote.
                 if error.pos > len(text) - 10 or error.msg.startswith("Unterminated"):
                     held = len(text) - start
-                    if held >= streams.MAX_ROW:
-                        raise UserError(f"{streams.too_long(where)}. Save many rows as an array or as JSONL") from None
-                    if more := file.read(min(max(streams.BLOCK, held), streams.MAX_ROW - held)):
+                    if held >= finding.MAX_ROW:
+                        raise UserError(f"{finding.too_long(where)}. Save many rows as an array or as JSONL") from None
+                    if more := file.read(min(max(finding.BLOCK, held), finding.MAX_ROW - held)):
                         text, position = text[start:] + more, 0
                         continue
                 if start == len(text) and not in_array:
@@ -104,7 +104,7 @@ def _values(path: Path, encoding: str) -> Iterator[tuple[str, Any, bool]]:
                 raise UserError(f"{path}, line {line}: broken JSON ({error.msg}): {near}") from error
             except (RecursionError, ValueError) as error:
                 raise UserError(f"{where}: {_limit_behind(error)}") from None
-            if type(value) in (int, float) and end > len(text) - 3 and (more := file.read(streams.BLOCK)):
+            if type(value) in (int, float) and end > len(text) - 3 and (more := file.read(finding.BLOCK)):
                 text, position = text[start:] + more, 0  # a number that is cut off still parses
                 continue
             if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH and _is_too_deep(value):

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from common.console import UserError, excerpt
-from common.finding import TABLES, as_list, describe_passed, find_files  # noqa: F401  (released under this path)
-from common.streams import BLOCK, MAX_ROW, UTF8, read_text, suffix  # noqa: F401  (released under this path)
+from common.finding import TABLES, UTF8, suffix
 from common.tables import arrow_rows, csv_rows, json_rows, xlsx_rows
 from common.tables.headers import Names
 
@@ -43,14 +42,6 @@ class Row(NamedTuple):
             yield
         except UserError as error:
             raise self.error(error) from error
-
-
-def valid_text(text: str, where: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:  # JSON and a terminal can spell half of a surrogate pair
-        raise UserError(f"{where}: {text[error.start]!r} is half a character. Mend or remove it") from error
-    return text
 
 
 def read_rows(

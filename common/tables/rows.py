@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from common import splits
+from common import finding
 from common.console import UserError
+from common.finding import UTF8
 from common.settings import BaseSettings, FileSettings
-from common.streams import UTF8
 from common.tables import records
 from common.tables.headers import notice_once
 from common.tables.records import Row
@@ -34,19 +34,19 @@ def rows_of(
     data: RowSource,
     header_names: Set[str] | None = None,
     encoding: str = UTF8,
-    split: splits.Split | None = "train",
+    split: finding.Split | None = "train",
     fields: Set[str] = frozenset(),
 ) -> Iterator[Row]:
     """The rows of files, or of a function in a config file. In a folder with splits, only `split` is read."""
     if callable(data):
         yield from (Row(f"{name_of(data)}, row {number}", row) for number, row in enumerate(data(), start=1))
         return
-    names = records.as_list(data)
-    paths, _, passed, report = splits.select(names, encoding, split)
-    if tables := [path for path in paths if records.suffix(path) in records.TABLES]:
+    names = finding.as_list(data)
+    paths, _, passed, report = finding.select(names, encoding, split)
+    if tables := [path for path in paths if finding.suffix(path) in finding.TABLES]:
         others = set(paths) - set(tables) - set(map(Path, names))
         passed |= {path: "not a table" for path in paths if path in others}
-    for text in filter(None, [report, records.describe_passed(passed)]):
+    for text in filter(None, [report, finding.describe_passed(passed)]):
         notice_once(text)
     for path in paths:
         if path not in passed:
@@ -54,12 +54,12 @@ def rows_of(
             yield from (row._replace(folder=path.parent) for row in rows)
 
 
-def rows_for(cfg: FileSettings, data: RowSource, split: splits.Split = "train") -> Iterator[Row]:
+def rows_for(cfg: FileSettings, data: RowSource, split: finding.Split = "train") -> Iterator[Row]:
     """As `rows_of`, with what a script's settings say of the files."""
     return rows_of(data, encoding=cfg.encoding, split=cfg.split(split), fields=named_fields(cfg))
 
 
-def repeatable(cfg: FileSettings, data: RowSource, split: splits.Split) -> Callable[[], Iterator[Row]]:
+def repeatable(cfg: FileSettings, data: RowSource, split: finding.Split) -> Callable[[], Iterator[Row]]:
     """`rows_for`, to be read several times. A function is called only once, since it may shuffle."""
     if not callable(data):
         return lambda: rows_for(cfg, data, split)
@@ -76,9 +76,9 @@ def validation_of(cfg: RowSettings) -> RowSource:
     """`val_data`, or else the validation files that come with `data`. None leaves it to val_fraction."""
     if cfg.val_data or callable(cfg.data):
         return cfg.val_data
-    paths = splits.select(records.as_list(cfg.data), cfg.encoding, cfg.split("train")).validation
-    return [str(path) for path in paths if records.suffix(path) in records.TABLES] or None
+    paths = finding.select(finding.as_list(cfg.data), cfg.encoding, cfg.split("train")).validation
+    return [str(path) for path in paths if finding.suffix(path) in finding.TABLES] or None
 
 
 def name_of(data: RowSource) -> str:
-    return f"{data.__name__}()" if callable(data) else ", ".join(records.as_list(data))
+    return f"{data.__name__}()" if callable(data) else ", ".join(finding.as_list(data))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from common import streams
+from common import finding
 from common.console import UserError
 
 # What stays bare where a writer quotes all text: numbers, dates, truth values and gaps.
@@ -33,7 +33,7 @@ def is_quoted(path: Path, encoding: str, skipped: int) -> bool:
     """Quoted if a CSV writer would have written it so. Where both readings fit, or neither, it is an error."""
 
     def lines() -> Iterator[tuple[int, str]]:
-        return itertools.islice(enumerate(streams.read_lines(path, encoding), start=1), skipped, None)
+        return itertools.islice(enumerate(finding.read_lines(path, encoding), start=1), skipped, None)
 
     def unclear(line: int, problem: str) -> UserError:
         advice = 'Save it as CSV or JSONL, or quote each cell that has a " and write " as "" in it'

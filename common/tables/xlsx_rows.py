@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from common import streams
+from common import finding
 from common.console import UserError
-from common.splits import split_named
+from common.finding import split_named
 from common.tables import headers
 from common.tables.headers import Names
 
@@ -20,8 +20,8 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, KeyError, ValueError, SyntaxError, Ty
 
 
 def read(path: Path, names: Names) -> Iterator[tuple[str, Any]]:
-    openpyxl = streams.library("openpyxl", path)
-    with streams.open_file(path) as file, streams.open_file(path) as again:
+    openpyxl = finding.library("openpyxl", path)
+    with finding.open_file(path) as file, finding.open_file(path) as again:
         try:
             with warnings.catch_warnings(action="ignore"):  # of styles and drawings, which are not read
                 results = openpyxl.load_workbook(file, read_only=True, data_only=True)
