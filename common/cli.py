@@ -2,10 +2,13 @@
 
 import ast
 import dataclasses
+import difflib
 import inspect
 import io
+import itertools
 import json
 import math
+import re
 import sys
 import time
 import traceback
@@ -16,21 +19,42 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from common import upgrade, usage
+from common import upgrade
 from common.console import UserError, excerpt, notice, printable, rank
 from common.settings import ROOT, BaseSettings, check_size
 
 S = TypeVar("S", bound=BaseSettings)
+Assignment = tuple[str, str, list]  # where it stands, the setting's name, and the ways in which its value can be read
+
+# The heading in --help=all of the settings that each class declares. A script's own come first.
+_GROUPS = {
+    "data": "RowSettings TextSettings SourceSettings FileSettings FieldSettings ExampleSettings PairSettings "
+    "SplitSettings",
+    "tokenizer and cache": "TokenizerSettings CacheSettings",
+    "chat format": "TemplateSettings",
+    "model": "Architecture Shape _AddedSettings ChoiceSettings",
+    "LoRA and 4 bits": "LoraSettings QuantizeSettings",
+    "the run": "RunSettings",
+    "length and schedule": "ScheduleSettings",
+    "optimizer": "OptimizerSettings",
+    "loss and teacher": "ObjectiveSettings",
+    "rollouts": "RolloutSettings",
+    "tools": "ToolSettings",
+    "sampling": "SamplingSettings BeamSettings BleuSettings",
+    "pictures": "VisionSettings",
+    "devices and memory": "DeviceSettings ScaleSettings PackSettings",
+}
 
 
 def launch(main: Callable[[S], None], settings: type[S]) -> None:
     """Run a script. A user's mistake ends in one message, with no traceback."""
     _use_utf8()
-    if {"--help", "-h"} & set(sys.argv):
-        print(sys.modules["__main__"].__doc__, describe(settings), sep="\n")
-        return
+    arguments = [word for word in sys.argv[1:] if word not in ("-h", "--help", "--help=all")]
     try:
-        main(read(settings, sys.argv[1:]))
+        if arguments == sys.argv[1:]:
+            main(read(settings, arguments))
+        else:
+            print(sys.modules["__main__"].__doc__, describe(settings, arguments, "--help=all" in sys.argv), sep="\n")
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
@@ -53,8 +77,8 @@ def _use_utf8() -> None:
 
 def parse(settings: type[S], arguments: list[str]) -> S:
     files: list[Path] = []
-    cfg = _applied(settings, _assignments(arguments, settings, files))
-    return cfg.updated(config_files=files)
+    values = _values(settings, _assignments(arguments, settings, files))
+    return settings(**values).updated(given=set(values), config_files=files)
 
 
 def read(settings: type[S], arguments: list[str]) -> S:
@@ -69,70 +93,62 @@ def read(settings: type[S], arguments: list[str]) -> S:
 
 def checked(settings: type[S], origin: str, **values: Any) -> S:
     """Settings from a call in Python, which are checked as those of a command are."""
-    return _applied(settings, ((origin, name, [value]) for name, value in values.items()))
+    values = _values(settings, ((origin, name, [value]) for name, value in values.items()))
+    return settings(**values).updated(given=set(values))
 
 
 def _kinds(settings: type) -> dict[str, Any]:
     return {field.name: field.type for field in dataclasses.fields(settings) if field.init}
 
 
-def _applied(settings: type[S], assignments: Iterable[tuple[str, str, list]]) -> S:
+def _values(settings: type, assignments: Iterable[Assignment]) -> dict[str, Any]:
+    """The settings that these assignments change, each of its type and within its bounds."""
     kinds = _kinds(settings)
-    groups = [group for base in settings.__mro__ for group in vars(base).get("ONE_OF", [])]
+    rivals = [group for base in settings.__mro__ for group in vars(base).get("ONE_OF", [])]
     bounds = {name: pair for base in settings.__mro__ for name, pair in vars(base).get("LIMITS", {}).items()}
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
     for origin, name, readings in assignments:
         if name not in kinds:
-            raise UserError(f"{origin}: unknown setting '{name}'. {usage.hint(name, kinds, origin.endswith('.py'))}")
-        value = _fit(readings, kinds[name], f"{origin}: {name}")
-        check_size(name, value, f"{origin}: {name}")
-        low, high = bounds.get(name, (0, math.inf))
-        for number in _bounded(value, kinds[name]):
-            if type(number) in (int, float) and not (math.isfinite(number) and low <= number <= high):
-                allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-                raise UserError(f"{origin}: {name} must be {allowed}, not {number}")
+            from common.hints import hint
+
+            own = f"If it is a variable of your own, call it _{name}. " if origin.endswith(".py") else ""
+            advice = f"{hint(name.lower(), kinds)}{own}--help=all lists all settings"
+            raise UserError(f"{origin}: unknown setting '{name}'. {advice}")
+        label = f"{origin}: {name}"
+        value = _fit(readings, kinds[name], label, bounds.get(name, (0, math.inf)))
+        check_size(name, value, label)
         if value is not None:
-            values.update({other: None for group in groups if name in group for other in group})
+            values |= {other: None for group in rivals if name in group for other in group}
         stale = getattr(settings, "RESETS", {}).get(name, "")
         if origins.get(stale, origin) != origin:
             values.pop(stale, None)
         values[name], origins[name] = value, origin
-    return settings(**values).updated(given=set(values))
+    return values
 
 
-def _bounded(value: Any, kind: Any) -> list[Any]:
-    """What a setting's bounds apply to. A mapping of mixed values is handed on, and has no bounds."""
-    if isinstance(value, dict):
-        return list(value.values()) if dict[str, float] in _options(kind) else []
-    return value if isinstance(value, list) else [value]
-
-
-def _assignments(arguments: list[str], settings: type, files: list[Path]) -> Iterator[tuple[str, str, list]]:
-    """Each assignment in order: where it stands, its name, and the ways in which its value can be read."""
+def _assignments(arguments: list[str], settings: type, files: list[Path]) -> Iterator[Assignment]:
+    """The assignments of a command line, in order. The config files among them are added to `files`."""
     queue, kinds = list(arguments), _kinds(settings)
+    takes_recipes = getattr(settings, "TAKES_RECIPES", False)
     while queue:
         argument = queue.pop(0)
-        if not argument.startswith("--"):
-            files.append(_find_config(argument))
-            values = _run_config(files[-1], kinds)
-            if getattr(settings, "TAKES_RECIPES", False):
-                values = _without_others(values, kinds, argument)
-            yield from ((argument, name, [value]) for name, value in values.items())
+        if argument.startswith("--"):
+            flag, equals, text = argument.partition("=")
+            name = flag[2:].replace("-", "_")
+            if not equals and name in kinds:
+                text = _take_value(flag, _options(kinds[name]), queue)
+            yield "command line", name, _readings(text)
             continue
-        flag, equals, text = argument.partition("=")
-        name = flag[2:].replace("-", "_")
-        if not equals and name in kinds:
-            text = _take_value(flag, _options(kinds[name]), queue)
-        yield "command line", name, _readings(text)
-
-
-def _without_others(values: dict[str, Any], kinds: dict[str, Any], origin: str) -> dict[str, Any]:
-    """Leave out what a recipe sets for training. A name that looks like a typo is kept, so that it is refused."""
-    others = [name for name in values if name not in kinds and not usage.is_slip(name, kinds)]
-    if others:
-        notice(f"{origin}: this script does not use {', '.join(others)}")
-    return {name: value for name, value in values.items() if name not in others}
+        files.append(_find_config(argument))
+        others = []  # what a recipe sets for training. A name that looks like a typo is not among them
+        for name, value in _run_config(files[-1], kinds).items():
+            if takes_recipes and name not in kinds and not difflib.get_close_matches(name.lower(), kinds, cutoff=0.87):
+                others.append(name)
+            else:
+                yield argument, name, [value]
+        if others:
+            notice(f"{argument}: this script does not use {', '.join(others)}")
 
 
 def _take_value(flag: str, options: list[Any], queue: list[str]) -> str:
@@ -195,35 +211,37 @@ def _options(kind: Any) -> list[Any]:
     return list(typing.get_args(kind)) if typing.get_origin(kind) in (typing.Union, types.UnionType) else [kind]
 
 
-def _fit(readings: list[Any], kind: Any, label: str) -> Any:
+def _fit(readings: list[Any], kind: Any, label: str, bounds: tuple[float, float]) -> Any:
     """The first reading that has the setting's type. A Literal's words win, so `none` need not mean None."""
-    words = [word for option in _options(kind) if typing.get_origin(option) is Literal for word in option.__args__]
-    if isinstance(readings[-1], str) and readings[-1] in words:
+    if readings[-1] in _choices(kind):
         return readings[-1]
-    for value in readings:
+    for value, option in itertools.product(readings, _options(kind)):
+        origin, members = typing.get_origin(option), typing.get_args(option)
         if isinstance(value, Path):
             value = str(value)
-        for option in _options(kind):
-            origin, members = typing.get_origin(option), typing.get_args(option)
-            if origin is list and isinstance(value, list | tuple):
-                return [_fit([item], members[0], f"each of {label}") for item in value]
-            if kind == list[str] and isinstance(value, str):  # --sample_prompts=Hello
-                return [value]
-            if origin is dict and isinstance(value, dict):
-                return {str(key): _fit([item], members[1], f"each value of {label}") for key, item in value.items()}
-            if option in (Any, object) and _is_json(value):  # a run records its settings
-                return value
-            if origin is Literal and isinstance(value, str) and value.lower() in members:
-                return value.lower()
-            if origin is Callable and callable(value):
-                return value
-            if type(value) is option:
-                return value
-            if option is float and isinstance(value, int | float) and not isinstance(value, bool):
-                return float(value)
-            if option is int and isinstance(value, float) and value.is_integer():  # max_steps=1e5
-                return int(value)
+        if kind == list[str] and isinstance(value, str):  # --sample_prompts=Hello
+            return [value]
+        if origin is list and isinstance(value, list | tuple):
+            return [_fit([item], members[0], f"each of {label}", bounds) for item in value]
+        if origin is dict and isinstance(value, dict):
+            return {str(key): _fit([value[key]], members[1], f"each value of {label}", bounds) for key in value}
+        if origin is Literal and isinstance(value, str) and value.lower() in members:
+            return value.lower()
+        if option in (int, float) and type(value) in (int, float) and (option is float or value % 1 == 0):  # as 1e5
+            low, high = bounds
+            if low <= value <= high and abs(value) <= sys.float_info.max:
+                return option(value)
+            allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise UserError(f"{label} must be {allowed}, not {value}")
+        if type(value) is option or (origin is Callable and callable(value)):
+            return value
+        if option in (Any, object) and _is_json(value):  # a run records its settings
+            return value
     raise UserError(f"{label} must be {_type_name(kind)}, not {excerpt(readings[0])}")
+
+
+def _choices(kind: Any) -> list[str]:
+    return [word for option in _options(kind) if typing.get_origin(option) is Literal for word in option.__args__]
 
 
 def _is_json(value: Any) -> bool:
@@ -245,11 +263,47 @@ def _type_name(kind: Any) -> str:
     return "None" if kind is types.NoneType else kind.__name__
 
 
-def describe(settings: type) -> str:
-    """One line for each setting: its name, default and meaning."""
-    choices = {
-        field.name: _type_name(field.type)
-        for field in dataclasses.fields(settings)
-        if typing.get_origin(field.type) is Literal
-    }
-    return usage.help_text(settings, choices)
+def describe(settings: type, arguments: list[str], everything: bool) -> str:
+    """A line for each main setting, or for each of all: its name, its value after `arguments`, and its meaning."""
+    values = defaults(settings) | _values(settings, _assignments(arguments, settings, []))
+    meaning, main = meanings(settings), getattr(settings, "MAIN", [])
+    sections = {"main settings": main} if main and not everything else groups(settings)
+    lines = ["usage: [config files...] [--name=value ...]"]
+    for title, names in sections.items():
+        lines.append(f"\n{title}:")
+        for name in names:
+            value = "a function" if callable(values[name]) else excerpt(values[name], 100)
+            lines.append(f"  --{name + '=' + value:32} {meaning.get(name, '')}")
+    if main and not everything:
+        lines.append(f"\n--help=all lists all {len(values)} settings.")
+    return "\n".join(lines)
+
+
+def defaults(settings: type) -> dict[str, Any]:
+    fields = (field for field in dataclasses.fields(settings) if field.init)
+    return {one.name: one.default_factory() if callable(one.default_factory) else one.default for one in fields}
+
+
+def groups(settings: type) -> dict[str, list[str]]:
+    """The names of the settings under their headings, each once."""
+    found: dict[str, list[str]] = {title: [] for title in ["this script", *_GROUPS]}
+    for name in _kinds(settings):
+        first = next(base for base in reversed(settings.__mro__) if name in inspect.get_annotations(base))
+        title = next((title for title, classes in _GROUPS.items() if first.__name__ in classes.split()), "this script")
+        found[title].append(name)
+    return {title: names for title, names in found.items() if names}
+
+
+def meanings(settings: type) -> dict[str, str]:
+    """The comment after each field, or on the line above it, and the words that a Literal allows."""
+    found: dict[str, str] = {}
+    for base in reversed(settings.__mro__[:-1]):
+        with suppress(OSError, TypeError):  # a class that is made at run time has no source
+            source = inspect.getsource(base)
+            above = re.findall(r"^    # (.*)\n    (\w+): ", source, flags=re.MULTILINE)
+            found.update({name: comment for comment, name in above})
+            found.update(re.findall(r"^    (\w+): .*?  # (.*)$", source, flags=re.MULTILINE))
+    for name, kind in _kinds(settings).items():
+        if typing.get_origin(kind) is Literal:
+            found[name] = f"{found.get(name, '')} [{_type_name(kind)}]"
+    return found

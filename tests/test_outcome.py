@@ -6,7 +6,7 @@ import pytest
 from helpers import TINY_SFT, call, crash_at, launch, metrics, weights_bytes, write_rows
 
 import sft
-from common import cli, usage
+from common import cli
 from common.console import UserError
 
 
@@ -71,10 +71,3 @@ def test_a_constant_in_a_config_is_told_of_the_underscore(tmp_path):
     (tmp_path / "mine.py").write_text("SHOP = 'a'\n")
     with pytest.raises(UserError, match="call it _SHOP"):
         cli.parse(sft.Settings, [str(tmp_path / "mine.py")])
-
-
-def test_help_leads_with_a_dozen_settings_and_lists_each_once():
-    groups = list(usage.groups(sft.Settings).values())
-    assert len(groups[0]) == 12 and groups[0][0].name == "init_from"
-    names = sft.Settings(init_from="a", data="a").values()
-    assert sorted(one.name for group in groups for one in group) == sorted(names)

@@ -9,7 +9,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import prepare_data
-from common.cli import parse
+import sft
+from common.cli import describe, parse
 from common.console import UserError
 from common.settings import BaseSettings
 
@@ -120,10 +121,22 @@ def test_a_mistake_in_a_config_names_the_file(config, source, message):
 
 
 def test_help_lists_every_setting_with_its_default_and_meaning():
-    lines = launch("prepare_data", "--help").stdout.splitlines()
+    lines = launch("prepare_data", "--help=all").stdout.splitlines()
     meanings = dict(line.split(maxsplit=1) for line in lines if line.startswith("  --"))
     assert set(meanings) == {f"--{f.name}={f.default!r}" for f in fields(prepare_data.Settings) if f.init}
     assert meanings["--vocab_size=4096"].startswith("upper bound")
+
+
+def test_plain_help_fits_a_screen_and_shows_the_values_of_the_recipe(config):
+    lines = launch("sft", config("lora_rank = 7\ndef data(): return []"), "--help", "--epochs=5").stdout.splitlines()
+    flags = [line.split()[0] for line in lines if line.startswith("  --")]
+    assert len(lines) < 40 and flags[0] == "--init_from=None" and {"--lora_rank=7", "--epochs=5.0"} <= set(flags)
+
+
+def test_the_whole_help_lists_each_setting_once():
+    lines = describe(sft.Settings, [], everything=True).splitlines()
+    names = [line[4:].partition("=")[0] for line in lines if line.startswith("  --")]
+    assert sorted(names) == sorted(sft.Settings(init_from="a", data="a").values())
 
 
 def test_settings_are_frozen_and_a_copy_takes_changes():
