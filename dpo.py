@@ -128,7 +128,7 @@ def reference_log_probs(cfg: Settings, run: Run, data: Conversations) -> dict[st
 
     The scores are kept in the run folder. An extended run scores its new pairs before its checkpoint is loaded.
     """
-    world, path = run.world, run.folder.path / "reference.safetensors"
+    world, path = run.world, run.folder.reference
     count = min(len(data), run.total_steps * cfg.batch_size or len(data))
     used = {"train": (data.examples, of_step(data.train, 1, count, cfg.seed)), "val": (data.val_examples, data.val)}
     tables = {}
@@ -139,7 +139,7 @@ def reference_log_probs(cfg: Settings, run: Run, data: Conversations) -> dict[st
         tables[split] = table
     world.barrier()
     if world.is_main:
-        with run.folder.ledger.new_files(path.parent, marker=path.name) as draft:
+        with run.folder.new_file(path) as draft:
             tensors.save(draft, path.stem, tables.items())
     return tables
 

@@ -1,1 +1,3 @@
 """What the scripts share, one job a file."""
+
+from common import source  # noqa: F401  (it reads the code, so it must come before anything slow)

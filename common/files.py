@@ -79,6 +79,11 @@ def write_text(path: Path, text: str) -> None:
         retry(file.replace, path)
 
 
+def listing(paths: Sequence[Path]) -> str:
+    more = f" and {len(paths) - 5} more files" if len(paths) > 5 else ""
+    return ", ".join(path.as_posix() for path in paths[:5]) + more
+
+
 def digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 

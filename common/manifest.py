@@ -53,12 +53,12 @@ class Manifest:
         self.folder = folder
         self.path = folder / f".flatlm-{kind}.json"
         record = files.read_if_ours(self.path)  # without it, every file counts as the user's
-        self._digests: dict[str, str | None] = record.get("files", {})  # None: known by its name alone, as a log is
+        listed: dict[str, str | None] = record.get("files", {})  # no digest: known by its name alone, as a log is
+        self._digests = {name: digest for name, digest in listed.items() if (folder / name).exists()}
         self._pending: dict[str, Any] | None = record.get("pending")  # a change that a kill cut short
 
     def _save(self) -> None:
-        digests = {name: digest for name, digest in self._digests.items() if (self.folder / name).exists()}
-        files.write_versioned(self.path, {"files": digests, "pending": self._pending})
+        files.write_versioned(self.path, {"files": self._digests, "pending": self._pending})
         files.sync(self.folder)
 
     def _name(self, path: Path) -> str:
@@ -83,7 +83,7 @@ class Manifest:
         return [path for path in paths if self.owns(path)]
 
     def add(self, digests: Mapping[Path, str | None]) -> None:
-        """List files that are there already."""
+        """List files that are written in another way."""
         self._digests |= {self._name(path): digest for path, digest in digests.items()}
         self._save()
 
@@ -98,8 +98,6 @@ class Manifest:
     def reserve(self, paths: Sequence[Path]) -> None:
         """Take these names for files that grow in place, such as logs."""
         self.make_room(paths)
-        for path in paths:
-            path.touch()
         self.add(dict.fromkeys(paths))
 
     def remove(self, paths: Iterable[Path]) -> None:
@@ -164,6 +162,8 @@ class Manifest:
         for parent in sorted({parent for path in stale for parent in self._parents(path)}, reverse=True):
             with suppress(OSError):  # it stays while it holds files
                 files.retry(parent.rmdir)
+        for name in change["stale"]:
+            self._digests.pop(name, None)
         self._digests |= change["new"]
         self._pending = None
         self._save()
@@ -183,7 +183,9 @@ def claim(folder: Path, kind: str) -> Iterator[Manifest]:
     with lock:
         manifest = Manifest(folder, kind)
         manifest.finish()
-        files.recover(folder)
+        for place in (folder, folder / "checkpoints", folder / "source"):  # where drafts are made
+            if not place.is_symlink():
+                files.recover(place)
         yield manifest
 
 
@@ -213,8 +215,7 @@ def move_aside(paths: Sequence[Path], folder: Path) -> None:
     for name in names:
         (aside / name).parent.mkdir(parents=True, exist_ok=True)
         files.retry((folder / name).rename, aside / name)
-    listed = ", ".join(map(str, names[:5])) + (f" and {len(names) - 5} more files" if len(names) > 5 else "")
-    notice(f"moved {listed} to {aside}, because flatlm replaces only files that are as it wrote them")
+    notice(f"moved {files.listing(names)} to {aside}, because flatlm replaces only files that are as it wrote them")
 
 
 def refuse_inputs(outputs: Iterable[Path], inputs: Mapping[str, object], out_dir: Path | None = None) -> None:
@@ -238,8 +239,8 @@ def refuse_inputs(outputs: Iterable[Path], inputs: Mapping[str, object], out_dir
                 is_new = not any(out_dir.glob(".flatlm-*.json")) and not any(out_dir.glob("*meta.json"))
                 if skipped[0] == Path(path).resolve() or (is_new and any(out_dir.glob("[!.]*"))):
                     raise UserError(
-                        f"out_dir={out_dir} holds the text or the model of {setting}={name}, which would be lost "
-                        "among the output. Choose another out_dir"
+                        f"out_dir={out_dir} holds the text of {setting}={name}, which would be skipped from then on. "
+                        "Choose another out_dir"
                     )
                 continue
             for output in real_outputs:

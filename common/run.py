@@ -17,18 +17,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from common import branch, checkpoint, console, experiment, files, hf, kept, metrics, outcome, retry
+from common import checkpoint, console, files, hf, kept, metrics, outcome, retry
 from common.batching import stable_hash
 from common.chat import chat
 from common.chat.packing import PackSettings
 from common.checkpoint import Learner
 from common.console import SharedError, UserError, counted, notice, say
-from common.inputs import Inputs
 from common.lora import adapters, lora
 from common.optim import Optimizer, describe_groups
 from common.outcome import badness
 from common.plan import Plan
-from common.run_folder import OVERWRITE, RunFolder
+from common.run_folder import RunFolder
 
 MAX_BAD_STEPS = 5  # steps in a row without a finite loss or gradient, after which a run stops
 _MAX_UNREAD_STEPS = 100  # steps whose metrics may stay on the device before they are read
@@ -64,8 +63,6 @@ class Run:
         self._warm: tuple[int, float] | None = None  # the step and the clock after this process's first step
         self._parent = os.getppid()
         self._kept: dict[str, Any] = {}
-        self._record: dict[str, Any] = {}  # of the experiment, for the checkpoints
-        self._keep_steps = set(self.cfg.keep_steps)
         self._in_step = False
         self._validations = outcome.Validations()
         self._validates = bool(len(getattr(self.data, "val", getattr(self.data, "references", ()))))
@@ -123,42 +120,12 @@ class Run:
         notice(f"the run is saved at step {self._saved_step}, and the same command goes on from there")
 
     def _open_folder(self, stack: ExitStack) -> tuple[Path | None, bool, tuple]:
-        cfg, base = self.cfg, self.plan.base
-        if cfg.tensorboard:
+        if self.cfg.tensorboard:
             metrics.check_tensorboard()
-        meta, models = experiment.describe(self.stage, self.plan, self.model)
-        self._record = branch.record(meta)
-        parent = self._branch_point(meta)
-        inputs = Inputs(cfg.values(), cfg.config_files, models | {"branch_from": parent})
-        self.folder.check_apart(inputs)
-        stack.enter_context(self.folder.claim())
-        self._keep_steps.update(self.folder.earlier(cfg.overwrite).get("kept_steps", []))
-        meta["kept_steps"] = sorted(self._keep_steps)
-        disk_bytes = self.plan.disk_bytes() if cfg.check_disk else 0
-        resume, finished = self.folder.open(meta, cfg.FREE, cfg.overwrite, disk_bytes, inputs, base)
-        if finished:
-            self.folder.warn_of_changed_code(cfg.config_files)
-            say(f"{self.folder.path} is finished. A greater length extends it; {OVERWRITE}")
-            return None, True, badness({})
-        console.log.attach(self.folder.path / "log.txt")
-        stack.callback(console.log.attach, None)
-        self.folder.keep_source(cfg.config_files)
-        self.folder.keep_held_out(getattr(self.data, "held_out_rows", list)())
-        return resume or parent, False, badness(self._best_score())
-
-    def _best_score(self) -> dict[str, float]:
-        """The score of the model in best/, which may come from a later step than the checkpoint."""
-        path = self.folder.best / "score.json"
-        return files.read_json(path) if path.exists() else {}
-
-    def _branch_point(self, meta: dict[str, Any]) -> Path | None:
-        """The checkpoint to branch from, until this run has one of its own."""
-        cfg, base = self.cfg, self.plan.base
-        if not cfg.branch_from or (self.folder.checkpoint_steps() and not cfg.overwrite):
-            return None
-        parent = branch.find(cfg.branch_from)
-        branch.check(parent, meta, cfg.FREE, {meta["base_fingerprint"], base and base.sampled_fingerprint})
-        return parent
+        config = self.model.config
+        vision_tower = config.vision_tower if len(getattr(self.model, "features", ())) else None
+        resume, finished = stack.enter_context(self.folder.open(self.stage, self.plan, config, vision_tower))
+        return resume, finished, badness(self.folder.best_score())
 
     def _on_signal(self, number: int, frame: object) -> None:
         if not self._signal and self.world.is_main:
@@ -265,7 +232,7 @@ class Run:
             self._say_outcome()
 
     def _say_outcome(self) -> None:
-        best, tokenizer = self._best_score(), self.data.tokenizer
+        best, tokenizer = self.folder.best_score(), self.data.tokenizer
         say(f"finished {counted(self.step, 'step')} in {self.seconds:.1f} s: {self.folder.final}")
         model = self.folder.best if badness(best) < badness(self._validations.last) else self.folder.final
         is_chat = self.stage != "seq2seq" and tokenizer.kind != "none" and bool(chat.of_model(tokenizer))
@@ -310,9 +277,8 @@ class Run:
             notice(f"saving a model this large takes longer than torchrun waits after a signal. {_stopping_advice()}")
         if self.world.is_main:
             self.folder.rewind(self.step)
-            self._metrics = metrics.Metrics(
-                self.folder.metrics, self.cfg.tensorboard, self.step + 1, self.folder.ledger.mark
-            )
+            with self.folder.new_tensorboard_log():
+                self._metrics = metrics.Metrics(self.folder.metrics, self.cfg.tensorboard, self.step + 1)
             self._cleanup.callback(self._metrics.close)
         for number in (signal.SIGINT, signal.SIGTERM):
             self._cleanup.callback(signal.signal, number, signal.signal(number, self._on_signal))
@@ -426,10 +392,10 @@ class Run:
         state: dict[str, Any] = {"step": self.step, "tokens": self.tokens, "seconds": self.seconds}
         state["scaler"] = self.scaler.state_dict()
         state["ended_minutes"] = self.cfg.max_minutes if self.step == self.total_steps else 0
-        state["run"] = self._record
+        state["run"] = self.folder.record
         state["validations"] = asdict(self._validations)
         with ExitStack() as stack:
-            writing = self.folder.new_checkpoint(self.step, self.cfg.keep_last, self._keep_steps)
+            writing = self.folder.new_checkpoint(self.step, self.cfg.keep_last)
             draft = stack.enter_context(self._on_main(writing))
             state = checkpoint.write(draft, self.policy, self.critic, self.data.tokenizer, state, self._kept)
             if draft and in_background:

@@ -1,12 +1,35 @@
-"""Reading what earlier releases stored."""
+"""Reading what earlier releases stored: format 1 is flatlm 0.1, and format 2 is flatlm 0.2."""
 
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from common import files
+from common.console import UserError
+from common.manifest import Manifest
+
+if TYPE_CHECKING:  # the command line imports this file before torch
+    from common.hf import Stored
 
 # How runs and prepared folders read their data before these settings existed.
 FORMER_READING = {"encoding": "utf-8", "use_splits": False}
+# Format 1 lacks these settings, and trained as if they were None.
+_ADDED_SETTINGS = ("branch_from", "quantize", "system", "data_tokens", "teacher", "reward_weights")
+
+
+def upgrade(record: dict[str, Any], base: "Stored | None" = None, manifest: Manifest | None = None) -> dict[str, Any]:
+    """A run's record, as today's code would have written it.
+
+    `base` is the model that the command starts from. The run's `manifest`, once claimed, is brought up to date too.
+    """
+    if "settings" not in record:
+        return record
+    if manifest:
+        _list_files(manifest)
+    record = record | {"settings": dict.fromkeys(_ADDED_SETTINGS) | record["settings"]}
+    if base and _was_sampled(record, base):
+        record["base_fingerprint"] = base.fingerprint
+    return record
 
 
 def as_begun(cfg: Any) -> Any:
@@ -17,3 +40,45 @@ def as_begun(cfg: Any) -> Any:
     resumes = "out_dir" in values and not values.get("overwrite")
     meta = files.read_if_ours(Path(cfg.out_dir).expanduser() / "training-meta.json") if resumes else {}
     return cfg.updated(use_splits=(FORMER_READING | meta["settings"])["use_splits"] if "settings" in meta else True)
+
+
+def _list_files(manifest: Manifest) -> None:
+    """List what a run needs to go on. Its other files count as the user's, and move aside when they are in the way."""
+    folder, stored = manifest.folder, files.read_if_ours(manifest.path)
+    if "mark" in stored:  # format 2 knew TensorBoard's files by this ending
+        manifest.add(dict.fromkeys(folder.glob(f"tensorboard/*{stored['mark']}")))
+    if stored:
+        return
+    # Format 1 had no manifest. A kill between its two renames left the best model under another name.
+    if not (folder / "best").exists() and all((folder / f".best.{end}/score.json").exists() for end in ("old", "new")):
+        files.retry((folder / ".best.old").rename, folder / "best")
+    paths = [folder / name for name in ("training-meta.json", "metrics.jsonl", "log.txt", "best/score.json")]
+    for path in folder.glob("checkpoints/step-*/state.json"):
+        state = files.read_if_ours(path)
+        if "files" in state and path.parent.name == f"step-{state.get('step', 0):06}":  # or else it is the user's copy
+            paths += [path, *(path.parent / name for name in state["files"])]
+    manifest.add(dict.fromkeys(paths))
+
+
+def sampled_fingerprint(folder: Path) -> str:
+    """A hash of only a few of a model's weights, which is what format 1 recorded of a run's base."""
+    from common import tensors
+
+    stored = tensors.index(folder, "model")
+    names = sorted(stored)[:: max(1, len(stored) // 8)]
+    return files.digest([tensors.read(stored[name], name).flatten()[:64].tolist() for name in names])
+
+
+def _was_sampled(record: dict[str, Any], base: "Stored") -> bool:
+    """Whether a run began on this base, and recorded only its sampled fingerprint."""
+    from common import hf
+
+    sampled = sampled_fingerprint(base.folder)
+    if record["base_fingerprint"] != sampled:
+        return False
+    # Two tunes of one model can share those few weights. If the first base is still there, it decides.
+    path = Path(record["settings"]["init_from"]).expanduser()
+    with suppress(UserError):
+        if path.is_dir() and (first := hf.find(str(path), t5=None)).folder != base.folder:
+            return sampled_fingerprint(first.folder) != sampled or first.fingerprint == base.fingerprint
+    return True

@@ -16,7 +16,7 @@ from helpers import TINY_RUN, TINY_SFT, call, launch, metrics, weights_bytes
 from safetensors.torch import load_file
 
 import pretrain
-from common import checkpoint, fast_loss, files, hf, tensors
+from common import checkpoint, fast_loss, files, manifest, tensors, upgrade
 from common import run as run_module
 from common.console import UserError
 from common.run_folder import RunFolder
@@ -99,7 +99,7 @@ def test_a_kill_before_any_rename_or_delete_loses_nothing(train, tmp_path):
     assert len(snapshots) > 10
     for folder in snapshots:
         assert_same_run(train(folder.name, **short), unbroken)
-        assert not [path for path in folder.rglob(".*") if path.name not in (".lock", ".flatlm-run.json")]
+        assert not [path for path in folder.rglob(".*") if path.name not in (".lock", ".flatlm-run.json", ".gitignore")]
 
 
 def test_a_kill_while_the_finished_model_moves_in_loses_nothing(train):
@@ -259,7 +259,7 @@ def test_a_run_that_recorded_only_a_sample_of_its_base_goes_on(tmp_path, base_ru
     values = TINY_SFT | {"init_from": base_run, "data": chat_file, "out_dir": tmp_path}
     call("sft", **values)
     meta = files.read_json(tmp_path / "training-meta.json")
-    meta["base_fingerprint"] = hf.find(str(base_run)).sampled_fingerprint
+    meta["base_fingerprint"] = upgrade.sampled_fingerprint(base_run)
     files.write_json(tmp_path / "training-meta.json", meta)
     call("sft", **values | {"max_steps": 9})
     assert metrics(tmp_path, "step") == list(range(1, 10))
@@ -289,7 +289,7 @@ def test_another_tools_folder_is_refused_even_with_overwrite(train, tmp_path, na
 
 
 def test_a_second_run_in_one_folder_is_refused(train, tmp_path):
-    with RunFolder(tmp_path / "run").claim(), pytest.raises(UserError, match="another run is writing"):
+    with manifest.claim(tmp_path / "run", "run"), pytest.raises(UserError, match="another run is writing"):
         train()
 
 

@@ -48,8 +48,9 @@ def test_all_goes_from_text_to_a_report_and_does_nothing_twice(run_sh, tmp_path,
     assert run_sh("all", *flags).count("is finished") == 2
 
     (out / "report.md").write_text("my notes")
-    assert "holds report.md" in run_sh("all", *flags, "--overwrite", status=1)
-    assert (out / "report.md").read_text() == "my notes"
+    results._install(out, shutil.copytree(out, tmp_path / "made"))
+    assert [path.name for path in out.glob("replaced-*/*")] == ["report.md"]
+    assert (out / "replaced-1/report.md").read_text() == "my notes"
 
 
 # It notes its arguments, makes environments of copies of itself, and ends its lines as Python does on Windows.

@@ -2,15 +2,14 @@
 
 import random
 import shutil
-import zipfile
-from contextlib import suppress
+import subprocess
 
 import pytest
 import stages
 from helpers import TINY_RUN, TINY_SFT, call, crash_at, metrics, weights_bytes
 
 import pretrain
-from common import files, hf
+from common import files, hf, upgrade
 from common.console import UserError
 
 SHORT = TINY_RUN | {"max_steps": 4, "save_every": 2, "eval_every": 2}
@@ -45,6 +44,16 @@ def assert_intact(written):
     assert {path: path.read_text() for path in written if path.exists()} == written
 
 
+def kept(folder, written):
+    """Where the user's files are now. Each is in its place, or under the same name in a folder replaced-N/."""
+    now = {}
+    for path, content in written.items():
+        places = [path, *(aside / path.relative_to(folder) for aside in folder.glob("replaced-*"))]
+        (place,) = [place for place in places if place.is_file() and place.read_bytes() == content.encode()]
+        now[place] = content
+    return now
+
+
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
@@ -69,20 +78,56 @@ def test_scattered_files_survive_a_restart_and_an_overwrite(jobs, tmp_path, name
         written |= scatter(tmp_path, rng, HARMLESS, 25)
     for changes in ({"max_steps": 3}, {"overwrite": True}):  # a file under one of our names may be in the way
         written |= scatter(tmp_path, rng, OURS, 4)
-        with suppress(UserError):
-            jobs.run(name, **run | changes)
-        assert_intact(written)
+        jobs.run(name, **run | changes)
+        assert metrics(tmp_path, "step")[-1] == changes.get("max_steps", 2)
+        written = kept(tmp_path, written)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_files_under_our_names_survive_whether_the_run_starts_or_is_refused(tmp_path, text_file, seed):
-    rng, written = random.Random(seed), {}
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory, text_file):
+    """The fingerprint of a run that was extended from four steps to six."""
+    folder = tmp_path_factory.mktemp("undisturbed")
+    for steps in (4, 6):
+        call("pretrain", **SHORT | {"max_steps": steps}, data=text_file, out_dir=folder)
+    return hf.find(str(folder)).fingerprint
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_files_under_our_names_are_moved_aside_and_the_run_is_the_same(tmp_path, text_file, undisturbed, seed):
+    rng = random.Random(seed)
+    written = scatter(tmp_path, rng, HARMLESS + ["log.txt", "model.py", "score.json", "state.json"], 6)
     for changes in ({}, {"max_steps": 6}, {"overwrite": True}, {"max_steps": 6}):
-        if changes or seed % 3 == 0:
-            written |= scatter(tmp_path, rng, OURS + HARMLESS, 2)
-        with suppress(UserError):
-            call("pretrain", **SHORT | changes, data=text_file, out_dir=tmp_path)
-        assert_intact(written)
+        call("pretrain", **SHORT | changes, data=text_file, out_dir=tmp_path)
+        assert metrics(tmp_path, "step") == list(range(1, changes.get("max_steps", 4) + 1))
+        written = kept(tmp_path, written)
+        if changes == {"max_steps": 6}:
+            assert hf.find(str(tmp_path)).fingerprint == undisturbed
+        written |= scatter(tmp_path, rng, OURS + HARMLESS, 6)
+
+
+def test_an_edited_result_is_moved_aside_and_an_untouched_one_is_replaced(tmp_path, text_file, capsys):
+    call("pretrain", **SHORT, data=text_file, out_dir=tmp_path, tensorboard=True)
+    edited = {tmp_path / name: "mine" for name in ("generation_config.json", "source/model.py")}
+    for path, content in edited.items():
+        path.write_text(content)
+    call("pretrain", **SHORT, data=text_file, out_dir=tmp_path, overwrite=True)
+    assert snapshot(tmp_path / "replaced-1").keys() == kept(tmp_path, edited).keys()
+    assert "moved generation_config.json, source/model.py to" in capsys.readouterr().err
+    assert not (tmp_path / "replaced-2").exists() and not (tmp_path / "tensorboard").exists()
+
+
+@pytest.mark.parametrize("own_lines", ["", "secret.txt"])
+def test_git_sends_the_model_and_nothing_private(tmp_path, base_run, chat_file, own_lines):
+    (config := tmp_path / "mine.py").write_text("_key = 'secret'")
+    (run := tmp_path / "run").mkdir()
+    if own_lines:
+        (run / ".gitignore").write_text(own_lines)
+        (run / "secret.txt").write_text("secret")
+    call("sft", config, **TINY_SFT, init_from=base_run, data=chat_file, out_dir=run)
+    subprocess.run(["git", "init", "-q"], cwd=run, check=True)
+    sent = subprocess.check_output(["git", "ls-files", "--others", "--exclude-standard"], cwd=run, text=True).split()
+    model = {path.name for path in (run / "best").iterdir()} - {"score.json"}
+    assert set(sent) == model | {".gitignore"}
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -139,7 +184,7 @@ def test_overwrite_refuses_to_remove_what_the_command_reads(tmp_path, text_file,
     call("pretrain", **SHORT, data=text_file, out_dir="run")
     (tmp_path / "link").symlink_to(tmp_path / "run/best")
     before = snapshot(tmp_path / "run")
-    with pytest.raises(UserError, match="would be lost|would take in"):
+    with pytest.raises(UserError, match="would take in"):
         call("pretrain", **SHORT | {"data": text_file} | reads, out_dir="run", overwrite=True)
     assert snapshot(tmp_path / "run") == before
 
@@ -174,8 +219,21 @@ def test_a_run_without_a_list_of_its_files_resumes_and_is_overwritten_safely(tmp
         call("pretrain", **run | changes, out_dir=folder)
         assert weights_bytes(folder) == weights_bytes(tmp_path / "whole")
         assert not (folder / "checkpoints/step-000004/state.json").exists() and (copy / "state.json").exists()
-        assert "source/model.py" in zipfile.ZipFile(folder / "before-upgrade.zip").namelist()
         assert_intact(written)
+    assert any(folder.glob("replaced-*/source/model.py"))  # nothing tells whether the user has edited it
+
+
+def test_a_change_that_a_kill_cut_short_in_format_2_is_finished(tmp_path, text_file):
+    call("pretrain", **SHORT, data=text_file, out_dir=tmp_path)
+    best, ledger = snapshot(tmp_path / "best"), files.read_json(tmp_path / ".flatlm-run.json")
+    draft = files.make_draft(tmp_path / "best")
+    new = {name: digest for name, digest in ledger["files"].items() if name.startswith("best/")}
+    for name in ("config.json", "score.json"):
+        (tmp_path / "best" / name).rename(draft / name)
+    pending = {"stale": list(new), "new": new, "draft": ".best.flatlm.new/new", "folder": "best"}
+    files.write_json(tmp_path / ".flatlm-run.json", ledger | {"mark": ".0123", "pending": pending})
+    call("pretrain", **SHORT, data=text_file, out_dir=tmp_path)
+    assert snapshot(tmp_path / "best") == best and not draft.parent.exists()
 
 
 @pytest.mark.parametrize("recorded", ["fingerprint", "sampled_fingerprint"])
@@ -185,7 +243,8 @@ def test_a_run_does_not_go_on_over_another_tune_of_its_base(tmp_path, base_run, 
         call("sft", **run, init_from=base_run, lora_targets="q_proj", lr=lr, out_dir=tmp_path / name)
     call("sft", **run, init_from=tmp_path / "one", out_dir=tmp_path / "run")
     meta = files.read_json(tmp_path / "run/training-meta.json")
-    meta["base_fingerprint"] = getattr(hf.find(str(tmp_path / "one")), recorded)
+    if recorded == "sampled_fingerprint":
+        meta["base_fingerprint"] = upgrade.sampled_fingerprint(tmp_path / "one")
     files.write_json(tmp_path / "run/training-meta.json", meta)
     with pytest.raises(UserError, match="holds a run with init_from"):
         call("sft", **run | {"max_steps": 3}, init_from=tmp_path / "other", out_dir=tmp_path / "run")

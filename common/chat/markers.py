@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from common import branch, checkpoint, hf
+from common import checkpoint, hf
 from common.chat import chat
-from common.run_folder import RunFolder
+from common.run_folder import RunFolder, branch_point
 from common.settings import RunSettings
 
 
@@ -24,4 +24,4 @@ def _earlier_checkpoint(cfg: RunSettings) -> Path | None:
     folder = RunFolder(cfg.out_dir)
     if (steps := folder.checkpoint_steps()) and not cfg.overwrite:
         return folder.checkpoint(steps[-1])
-    return branch.find(cfg.branch_from) if cfg.branch_from else None
+    return branch_point(cfg.branch_from) if cfg.branch_from else None

@@ -8,46 +8,24 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from common import files
+from common import files, manifest
 from common.console import UserError, notice
-from common.inputs import Inputs
-from common.ledger import Ledger, locked
+from common.upgrade import upgrade
 
-_EXPORTS = ("chat.gguf", "chat.Modelfile", "base.png", "chat.png")
-_NAMES = (*_EXPORTS, "report.md")
-_TITLE = b"# From text to a chat model"
-
-
-def _unlisted(folder: Path) -> dict[Path, bool]:
-    """The results that the first release wrote. It kept no ledger, so its report identifies them.
-
-    If that run was stopped, the report is still named .report.md.
-    """
-    reports = [path for path in (folder / "report.md", folder / ".report.md") if path.is_file()]
-    reports = [path for path in reports if path.read_bytes().startswith(_TITLE)]
-    if not reports or not (folder / "chat/training-meta.json").exists():
-        return {}
-    return dict.fromkeys([*reports, *(folder / name for name in _EXPORTS)], False)
+_NAMES = ("chat.gguf", "chat.Modelfile", "base.png", "chat.png", "report.md")
 
 
 def _check(folder: Path, *data_flags: str) -> None:
-    """Refuse, before any training, what would stand in the way of the results."""
-    paths = [folder / name for name in _NAMES]
-    Ledger(folder, "results", _unlisted).check_free(paths)
-    for flag in data_flags:
-        inputs = Inputs({"data": flag.removeprefix("--data=")})
-        inputs.check_not_among(paths, folder)
-        inputs.check_not_matched([folder / "report.md", folder / "chat.Modelfile"], folder, passed_over=False)
+    """Refuse, before any training, data that would take in the results."""
+    data = [flag.removeprefix("--data=") for flag in data_flags]
+    manifest.refuse_inputs([folder / name for name in _NAMES], {"data": data})
 
 
 def _install(folder: Path, made: str) -> None:
     """Replace the earlier results with those in the folder `made`."""
-    with locked(folder):
-        ledger = Ledger(folder, "results", _unlisted)
-        ledger.recover()
-        with ledger.new_files(folder, "report.md", ledger.files()) as draft:
-            for name in _NAMES:
-                shutil.copyfile(Path(made, name), draft / name)
+    with manifest.claim(folder, "results") as results, results.new_files(folder, "report.md") as draft:
+        for name in _NAMES:
+            shutil.copyfile(Path(made, name), draft / name)
 
 
 def _matches(folder: Path) -> None:
@@ -58,8 +36,8 @@ def _matches(folder: Path) -> None:
     from common import hf  # it takes seconds to import
 
     base = hf.find(str(folder / "base"))
-    recorded = files.read_if_ours(folder / "chat/training-meta.json").get("base_fingerprint")
-    print(recorded in (base.fingerprint, base.sampled_fingerprint))
+    record = upgrade(files.read_if_ours(folder / "chat/training-meta.json"), base)
+    print(record.get("base_fingerprint") == base.fingerprint)
 
 
 def _keep(folder: Path) -> None:
