@@ -14,7 +14,7 @@ from common import files
 from common.batching import Batch, micro_batches, mixed, places, shuffled
 from common.console import UserError
 from common.parallel import World
-from common.sources import Source, Span, check_ids, open_sources
+from common.sources import Source, Span, are_ids, check_ids, open_sources
 from common.tables import id_rows
 from common.tokenizer import Tokenizer
 from model import IGNORE
@@ -148,7 +148,7 @@ Corpus = Mixture | id_rows.IdRows  # what pretraining reads
 
 def open_corpus(cfg: Any, tokenizer: Tokenizer | None) -> Corpus:
     """Open the pretraining data. If the model exists already, pass its `tokenizer`, which the data must match."""
-    if id_rows.are_given(cfg):
+    if are_ids(cfg):
         return id_rows.for_training(cfg, tokenizer)
     sources, tokenizer = open_sources(cfg, tokenizer)
     return Mixture(sources, tokenizer, cfg.seq_len, cfg.seed if cfg.shuffle else None)

@@ -44,7 +44,7 @@ from common.rl import rewards
 from common.rl.rewards import Reward
 from common.scoring import score
 from common.settings import DeviceSettings, FileSettings, QuantizeSettings, SourceSettings
-from common.sources import open_sources
+from common.sources import are_ids, open_sources
 from common.tables import id_rows, records
 from common.tables.rows import RowSource, name_of, rows_for
 from common.tokenizer import Tokenizer
@@ -122,7 +122,7 @@ class Evaluation:
         own = {name: getattr(cfg, name) for name in ("data", "text_field", "encoding", "use_splits", "tokenizer")}
         given = own | {"val_fraction": 0} if cfg.data else data_of_run(cfg)
         settings = SourceSettings(**given | {"cache_dir": cfg.cache_dir})
-        if not cfg.data and id_rows.are_given(settings):
+        if not cfg.data and are_ids(settings):
             held = id_rows.split(settings, self.tokenizer, self.model.config.seq_len).val
             if not held:
                 raise UserError(f"{cfg.init_from} held no rows out. Give --data=FILE")

@@ -85,14 +85,15 @@ def main(cfg: Settings) -> None:
     inputs = Inputs(cfg.values(), cfg.config_files)
     inputs.check_not_matched([folder / name for name in _NAMES if name.endswith(".json")], folder)
     inputs.check_not_hidden(folder)
-    text = RawText(data, val_data, cfg.val_fraction, cfg.text_field, cfg.encoding, cfg.split("train"), cfg.data_tokens)
+    text = RawText(data, val_data, cfg.val_fraction, cfg.text_field, cfg, "train", cfg.data_tokens)
     notice(f"read {text.survey.characters:,} characters")  # this finds bad input before out_dir is made
     tokenizer = vocabulary.make(cfg, vocabulary.sample([text], cfg))
 
     with locked(folder):
         _write(text, tokenizer, folder, cfg, inputs)
     say(f"tokenizer: {tokenizer}")
-    say(corpus.describe(files.read_json(folder / "meta.json")))
+    meta = files.read_json(folder / "meta.json")
+    say(f"{corpus.describe(meta)}\n{corpus.describe_left_out(meta, text.passed)}".strip())
     say(f"wrote {folder} in {time.perf_counter() - start:.1f} s")
 
 

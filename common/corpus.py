@@ -1,4 +1,4 @@
-"""Raw text as a stream of small pieces, each marked as training or validation text."""
+"""From raw text, read in small pieces, to a prepared folder: `train.bin`, `val.bin`, the tokenizer and `meta.json`."""
 
 import os
 import re
@@ -9,19 +9,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from common import files, finding
 from common.console import UserError, excerpt, progress
 from common.cpus import cores
-from common.finding import BLOCK, UTF8
+from common.finding import BLOCK, UTF8, notice_once
 from common.settings import FileSettings
-from common.tables import csv_rows, records
-from common.tables.headers import Names, notice_once
 from common.tokenizer import Tokenizer
 from common.upgrade import FORMER_READING
+
+if TYPE_CHECKING:
+    from common.tables.records import Row
 
 # A word ends here, so a cut changes no token. A space is tried first, since some tokenizers split only there.
 _SPACE = re.compile(r"(?<=[^\W_]) ")
@@ -55,25 +56,16 @@ class RawText:
         val_data: list[str],
         val_fraction: float,
         text_field: str,
-        encoding: str = UTF8,
-        split: finding.Split | None = "train",
+        cfg: FileSettings | None = None,
+        split: finding.Split = "train",
         max_tokens: int | None = None,
     ) -> None:
         self.data, self.val_data, self.text_field = data, val_data, text_field
-        self.encoding, self.split, self.max_tokens = encoding, split, max_tokens
-        found = finding.select(data, encoding, split)
-        given = finding.select(val_data, encoding, "validation" if split else None)
-        for report in filter(None, [found.report, given.report]):
-            notice_once(report)
-        self.val_files = given.files or found.validation
+        self.cfg, self.max_tokens = cfg or FileSettings(), max_tokens
+        self.files, self.val_files, self.passed, report = finding.files_for(self.cfg, data, split, val_data)
         self.val_fraction = 0.0 if self.val_files else val_fraction
-        held_out = {path.resolve() for path in self.val_files}
-        self.files = [path for path in found.files if path.resolve() not in held_out]
-        passed = given.passed | found.passed | dict.fromkeys(found.validation, "val_data takes its place")
-        read = set(self.files + self.val_files)
-        self.passed = {path: reason for path, reason in passed.items() if path not in read}
-        if not self.files:
-            raise UserError(f"all of {', '.join(data)} is also val_data, which leaves nothing to train on")
+        if report:
+            notice_once(report)
 
     @cached_property
     def digests(self) -> dict[Path, str]:
@@ -85,14 +77,12 @@ class RawText:
         contents = [(finding.suffix(path), digest) for path, digest in self.digests.items()]
         parts = [files.FORMAT, contents, len(self.files), self.val_fraction, self.text_field]
         # What follows is added only where it matters, so that earlier runs and caches keep their keys.
-        if self.encoding != UTF8:
-            parts.append(self.encoding)
+        if self.cfg.encoding != UTF8:
+            parts.append(self.cfg.encoding)
         if self.max_tokens:
             parts.append(self.max_tokens)
-        names = Names.of(None, {self.text_field})
-        delimited = [path for path in self.digests if finding.suffix(path) in (".csv", ".tsv")]
-        if any(csv_rows.quoting_has_changed(path, self.encoding, names) for path in delimited):
-            parts.append("quoting")
+        if self.cfg.quotes is not None:
+            parts.append(f"quotes={self.cfg.quotes}")
         return files.digest(parts)
 
     @cached_property
@@ -139,29 +129,19 @@ class RawText:
     def _blocks(self, path: Path) -> Iterator[tuple[str, bool, bool]]:
         """A file's text, with whether each block is the first and the last of its document."""
         if finding.suffix(path) in finding.TABLES:
-            warned = False
-            for row in records.read_rows(path, encoding=self.encoding, fields={self.text_field}):
-                text = self._text_of(row)
-                if not warned and _TURNS.match(text):
-                    self._object_to_turns(row, path)
-                    warned = True
-                yield text, True, True
+            from common.tables.records import read_rows
+
+            for row in read_rows(path, None, self.cfg.encoding, {self.text_field}, self.cfg.quotes):
+                yield self._text_of(row, path), True, True
             return
-        blocks = finding.read_text(path, self.encoding)
+        blocks = finding.read_text(path, self.cfg.encoding)
         block, first = next(blocks, ""), True
         for following in blocks:
             yield block, first, False
             block, first = following, False
         yield block, first, True
 
-    def _object_to_turns(self, row: records.Row, path: Path) -> None:
-        problem = f"{row.where}: the field '{self.text_field}' holds a list of turns. sft.py trains on conversations"
-        if finding.suffix(path) in (".csv", ".tsv", ".xlsx"):
-            raise UserError(problem)
-        # The other formats can hold a real list, so a text that spells one may be meant, as in a corpus of code.
-        notice_once(f"warning: {problem}; here it is taken as text")
-
-    def _text_of(self, row: records.Row) -> str:
+    def _text_of(self, row: "Row", path: Path) -> str:
         try:
             text = row.value if isinstance(row.value, str) else row.get(self.text_field)
         except UserError as error:
@@ -170,6 +150,10 @@ class RawText:
             raise
         if not isinstance(text, str | None):
             raise UserError(f"{row.where}: the field '{self.text_field}' must be text, not {excerpt(text)}")
+        # The other formats can hold a real list, so there a text that spells one is meant, as in a corpus of code.
+        if text and finding.suffix(path) in (".csv", ".tsv", ".xlsx") and _TURNS.match(text):
+            problem = f"the field '{self.text_field}' holds a list of turns"
+            raise UserError(f"{row.where}: {problem}. sft.py trains on conversations")
         return finding.valid_text(text, row.where) if text and not text.isspace() else ""
 
     def _stretches(self) -> list[tuple[int, int]]:
@@ -210,11 +194,13 @@ TASK_CHARS = 2**17  # text that a thread encodes at a time
 def write_tokens(text: RawText, tokenizer: Tokenizer, folder: Path) -> None:
     """Fill an empty folder. Each document is followed by the end token."""
     totals = {split: Counter(documents=0, tokens=0, bytes=0) for split in SPLITS}
+    lost: Counter[str] = Counter()
     bar = progress("encoding", text.survey.characters + text.survey.val_characters, unit="char", unit_scale=True)
     with bar, (folder / "train.bin").open("wb") as train, (folder / "val.bin").open("wb") as val:
         for pieces, ids in encode_in_order(text.pieces(), tokenizer):
             split, joined = pieces[0].split, "".join(piece.text for piece in pieces)
             bar.update(len(joined))
+            lost += tokenizer.lost(joined)
             documents, size = sum(piece.last for piece in pieces), len(joined.encode())
             room = len(ids)
             if text.max_tokens and split == "train":
@@ -228,11 +214,12 @@ def write_tokens(text: RawText, tokenizer: Tokenizer, folder: Path) -> None:
     origin = {
         "data": [os.path.abspath(name) for name in text.data],
         "val_data": [os.path.abspath(name) for name in text.val_data],
-        "encoding": text.encoding,
-        "use_splits": text.split is not None,
+        "encoding": text.cfg.encoding,
+        "use_splits": bool(text.cfg.split("train")),
         "files": {os.path.abspath(path): [*_stamp(path), digest] for path, digest in text.digests.items()},
         "passed_over": {str(path): reason for path, reason in text.passed.items()},
         "empty_rows": text.survey.empty_rows,
+        "lost_characters": dict(lost.most_common()),
     }
     meta = {"key": tokens_key(text, tokenizer), "dtype": tokenizer.dtype.name, "vocab_size": tokenizer.size}
     files.write_versioned(folder / "meta.json", meta | totals | origin)
@@ -283,15 +270,18 @@ def _stamp(path: Path) -> list[int]:
     return [path.stat().st_size, path.stat().st_mtime_ns]
 
 
+def raw_files(meta: dict[str, Any]) -> tuple[list[Path], list[Path]]:
+    """The training and validation files that the `data` of a prepared folder names today."""
+    cfg = FileSettings(**{name: meta.get(name, value) for name, value in FORMER_READING.items()})
+    with suppress(UserError):  # a file is gone, or holds no text any more
+        return finding.files_for(cfg, meta["data"], "train", meta["val_data"])[:2]
+    return [], []
+
+
 def changed_files(meta: dict[str, Any]) -> list[str]:
     """Raw files that were edited, added or removed since a folder was prepared from them."""
     before = meta["files"]
-    now: set[str] = set()
-    reading = FileSettings(**{name: meta.get(name, value) for name, value in FORMER_READING.items()})
-    with suppress(UserError):  # a file is gone, or holds no text any more
-        found = finding.select(meta["data"], reading.encoding, reading.split("train"))
-        given = finding.select(meta["val_data"], reading.encoding, reading.split("validation"))
-        now.update(map(str, found.files + (given.files or found.validation)))
+    now = {str(path) for paths in raw_files(meta) for path in paths}
     now.update(filter(os.path.isfile, before))
     if not now:
         return []  # a prepared folder may travel without its text
@@ -309,6 +299,13 @@ def describe(meta: dict[str, Any]) -> str:
         documents, tokens, size = (meta[split][name] for name in ("documents", "tokens", "bytes"))
         if tokens:
             lines.append(f"{split}: {documents:,} documents, {tokens:,} tokens, {size / tokens:.2f} bytes per token")
+    return "\n".join(lines)
+
+
+def describe_left_out(meta: dict[str, Any], passed: dict[Path, str]) -> str:
+    lines = [finding.describe_passed(passed)]
     if meta["empty_rows"]:
         lines.append(f"rows without text: {meta['empty_rows']:,}")
-    return "\n".join([*lines, finding.describe_passed(meta["passed_over"])]).strip()
+    if lost := meta.get("lost_characters"):
+        lines.append(f"characters that the tokenizer loses: {sum(lost.values()):,}, among {excerpt(''.join(lost))}")
+    return "\n".join(lines).strip()

@@ -1,7 +1,8 @@
-"""Finding the files that `data` names, and saying why others are passed over."""
+"""The files that `data` names: opening them, saying why others are passed over, and keeping splits apart."""
 
 import bz2
 import codecs
+import functools
 import glob
 import gzip
 import importlib
@@ -12,18 +13,21 @@ import mimetypes
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
-from common.console import UserError, counted
+from common.console import UserError, counted, notice
+from common.settings import FileSettings
 
 BLOCK = 2**16  # characters read at a time
 MAX_ROW = 2**28  # characters in one row of a table, which is held whole
 UTF8 = "utf-8"
 ENCODING_ADVICE = "Name its encoding, as in --encoding=cp1252, gbk or utf-16, or save it as UTF-8"
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
+
+notice_once = functools.cache(notice)  # a file is read in several passes
 
 
 def suffix(path: Path) -> str:
@@ -98,12 +102,22 @@ def read_lines(path: Path, encoding: str = UTF8) -> Iterator[str]:
             number += 1
 
 
+def valid_text(text: str, where: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:  # JSON and a terminal can spell half of a surrogate pair
+        raise UserError(f"{where}: {text[error.start]!r} is half a character. Mend or remove it") from error
+    return text
+
+
 def too_long(where: str) -> UserError:
     return UserError(f"{where}: a row may have up to {MAX_ROW:,} characters. Split it, or save it as plain text")
 
 
 _BINARY_TABLES = {".parquet", ".arrow", ".feather", ".xlsx"}
 TABLES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv"} | _BINARY_TABLES
+_PROSE = {".txt", ".text", ".md"}
+TOKENS = {".bin", ".npy"}
 _MEDIA = ("image/", "audio/", "video/", "application/pdf", "application/postscript")
 _TYPES = mimetypes.MimeTypes()  # Python's own table: a system's may call TypeScript a video
 _HEAD = 8192  # bytes by which a file is judged
@@ -181,8 +195,8 @@ def _search(name: str, encoding: str) -> tuple[list[Path], dict[Path, str]]:
     found = [file for path in outside for file in _walk(path, encoding, passed, seen)]
     unread = {path: reason for path, reason in passed.items() if reason not in (_HIDDEN, _OURS)}
     for path, reason in unread.items():
-        is_data = suffix(path) in TABLES or (suffix(path) == ".txt" and reason == _POINTER)
-        if is_data and reason != _EMPTY and not _is_note_of_datasets(path):
+        is_data = suffix(path) in TABLES | _PROSE or reason.startswith("UTF-")
+        if is_data and reason != _EMPTY and not _is_note_of_datasets(path) and not is_about_data(path):
             raise UserError(f"{path} is {reason}")
     if not found:
         raise UserError(f"{name} holds no text file. {describe_passed(passed)}".strip())
@@ -254,8 +268,10 @@ _WORDS: dict[str, Split] = {
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
+# As `use_splits`, these mark a run that an earlier release began, and that keeps the split which it began with.
+RELEASES = ("0.1", "0.2")  # 0.1 reads all files as one set; in both, rows of val_data that are in data are trained on
 _STAND_INS: dict[Split, Split] = {"validation": "test", "test": "validation"}
-_TEXTS = {".txt", ".text", ".md", ".raw", ".tokens"}  # a program's train.py and test.py are no splits
+_TEXTS = _PROSE | {".raw", ".tokens"}  # a program's train.py and test.py are no splits
 
 
 class Selection(NamedTuple):
@@ -265,45 +281,65 @@ class Selection(NamedTuple):
     report: str  # empty if there are no splits
 
 
-def select(names: list[str], encoding: str = UTF8, split: Split | None = "train") -> Selection:
-    """The files of one split, or of all if it is None. A file that is named itself is always read."""
+def files_for(cfg: FileSettings, data: list[str], split: Split = "train", val_data: Sequence[str] = ()) -> Selection:
+    """As `select`, by a script's settings, and without the files of `val_data`."""
+    found = select(data, cfg.encoding, cfg.split(split), former=str(cfg.use_splits) == "0.2")
+    if not val_data:
+        return found
+    given = files_for(cfg, list(val_data), "validation")
+    held_out = {path.resolve() for path in given.files}
+    files = [path for path in found.files if path.resolve() not in held_out]
+    if not files:
+        raise UserError(f"all of {', '.join(data)} is also val_data, which leaves nothing to train on")
+    passed = given.passed | found.passed | dict.fromkeys(found.validation, "val_data takes its place")
+    read = {path.resolve() for path in files} | held_out
+    passed = {path: reason for path, reason in passed.items() if path.resolve() not in read}
+    return Selection(files, given.files, passed, f"{found.report}\n{given.report}".strip())
+
+
+def select(names: list[str], encoding: str = UTF8, split: Split | None = "train", former: bool = False) -> Selection:
+    """The files of one split, or of all if it is None.
+
+    `former` is for a run that flatlm 0.2 began. It saw splits only where one folder or glob named two of them.
+    """
     files: list[Path] = []
     validation: list[Path] = []
     passed: dict[Path, str] = {}
-    reports = []
+    report = []
+
+    def choose(name: str, found: list[Path], parts: dict[Split, list[Path]]) -> list[Path]:
+        if not split or not parts:
+            return found
+        chosen = split if split in parts else _STAND_INS.get(split)
+        if chosen is None:
+            advice = "Name a single file, or give --use_splits=False"
+            raise UserError(f"{name} has only validation or test files, and none to train on. {advice}")
+        passed.update({path: "about the data" for path in found if is_about_data(path)})
+        report.append(f"{name} has splits:")
+        for part, paths in parts.items():
+            if part == chosen:
+                use = {"train": "trained on", "validation": "validated on", "test": "scored"}[split]
+            elif part == "validation" and split == "train":
+                validation.extend(paths)
+                use = "held out"
+            else:
+                passed.update(dict.fromkeys(paths, f"the {part} split"))
+                use = "left out"
+            more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
+            report.append(f"  {part}, {use}: {paths[0]}{more}")
+        return parts[chosen]
+
     for name in names:
         found, left = find_files([name], encoding)
         passed |= left
-        parts = _parts(found)
-        if not parts or not split:
-            files += found
-            continue
-        chosen = split if split in parts else _STAND_INS.get(split)
-        if chosen is None:
-            raise UserError(f"{name} has validation and test files, but none to train on. Name the files to read")
-        passed |= {path: "about the data" for path in found if is_about_data(path)}
-        lines = [f"{name} has splits:"]
-        for part, paths in parts.items():
-            if part == chosen:
-                files += paths
-                use = {"train": "trained on", "validation": "validated on", "test": "scored"}[split]
-            elif part == "validation" and split == "train":
-                validation += paths
-                use = "held out"
-            else:
-                passed |= dict.fromkeys(paths, f"the {part} split")
-                use = "left out"
-            more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
-            lines.append(f"  {part}, {use}: {paths[0]}{more}")
-        reports.append("\n".join(lines))
-    if split in ("train", None) and len(mixed := _parts(files)) > 1:
-        examples = ", ".join(str(paths[0]) for paths in mixed.values())
-        advice = "A new run keeps them apart if you name their folder, or a quoted glob"
-        reports.append(f"warning: files of several splits are read as one set ({examples}). {advice}")
+        files += found if os.path.isfile(name) else choose(name, found, splits_of(found, former=former))
+    files = distinct(files)
+    if split == "train" and len(names) > 1 and len(files) > 1 and not former:  # as when the shell has expanded a glob
+        files = choose("data", files, splits_of(files, listed=True))
     read = {path.resolve() for path in files}  # another name may have asked for what a folder leaves out
     validation = [path for path in distinct(validation) if path.resolve() not in read]
     passed = {path: reason for path, reason in passed.items() if path.resolve() not in read}
-    return Selection(distinct(files), validation, passed, "\n".join(reports))
+    return Selection(files, validation, passed, "\n".join(report))
 
 
 def split_named(name: str) -> Split | None:
@@ -312,35 +348,35 @@ def split_named(name: str) -> Split | None:
     return next((_WORDS[word] for word in reversed(words) if word in _WORDS), None)
 
 
-def _parts(found: list[Path]) -> dict[Split, list[Path]]:
-    """The files by split, or nothing if there are under two splits. A file of no split is for training."""
+def splits_of(found: list[Path], listed: bool = False, former: bool = False) -> dict[Split, list[Path]]:
+    """The files by split, or nothing if all are for training, as a file of no split is.
+
+    Files that are `listed` may lie anywhere, as below ~/dev, so their folders count only if they lie side by side.
+    """
     data = [path for path in found if not is_about_data(path)]
-    if len(data) < 2:
+    if not data:
         return {}
-    root = os.path.commonpath([path.absolute() for path in data])
-    named = {path: _split_of(path.absolute().relative_to(root)) for path in data}
+    root = os.path.commonpath([path.absolute().parent for path in data])
+    below = {path: path.absolute().relative_to(root).parts for path in data}
+    side_by_side = len(set(map(len, below.values()))) == 1
+    named: dict[Path, Split | None] = {}
+    for path, (*folders, name) in below.items():
+        # A folder that is called just `train` decides for all in it. Otherwise the nearest name does.
+        exact = [folder for folder in folders if folder.lower() in _WORDS and (side_by_side or not listed)]
+        candidates = [*reversed(exact), name, *([] if listed else reversed(folders))]
+        named[path] = next(filter(None, map(split_named, candidates)), None)
+
     texts = [path for path in data if suffix(path) in _TEXTS]
-    texts_count = 2 * sum(named[path] is not None for path in texts) > len(texts)  # and not two titles among books
+    are_titles = 2 * sum(named[path] is not None for path in texts) <= len(texts)  # as is `the test.txt` among books
     for path in data:
-        if suffix(path) not in TABLES and not (texts_count and suffix(path) in _TEXTS):
+        is_plain = not former and any(part.lower().partition(".")[0] in _WORDS for part in below[path])
+        is_plain |= not former and split_named(" ".join(path.suffixes)) is not None  # wiki.valid.txt
+        if suffix(path) not in TABLES | TOKENS | _TEXTS or (suffix(path) in _TEXTS and are_titles and not is_plain):
             named[path] = None
-    if len(set(named.values()) - {None}) < 2:
+    mentioned = set(named.values()) - {None}
+    if mentioned <= {"train"} or (former and len(mentioned) < 2):
         return {}
     parts: dict[Split, list[Path]] = {"train": [], "validation": [], "test": []}
     for path in data:
         parts[named[path] or "train"].append(path)
     return {split: paths for split, paths in parts.items() if paths}
-
-
-def _split_of(path: Path) -> Split | None:
-    """A folder that is called just `train` decides for all in it. Otherwise the nearest name does."""
-    folders = [name for name in path.parts[:-1] if name.lower() in _WORDS]
-    return next(filter(None, map(split_named, [*reversed(folders), *reversed(path.parts)])), None)
-
-
-def valid_text(text: str, where: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:  # JSON and a terminal can spell half of a surrogate pair
-        raise UserError(f"{where}: {text[error.start]!r} is half a character. Mend or remove it") from error
-    return text

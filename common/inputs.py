@@ -8,7 +8,7 @@ from fnmatch import fnmatch
 from pathlib import Path, PurePath
 from typing import Any
 
-from common import finding, sources
+from common import finding
 from common.console import UserError
 from common.finding import UTF8
 from common.settings import ROOT
@@ -86,7 +86,7 @@ class Inputs:
         yield from (("the running code", path) for path in code_files().values())
         for setting, name in self._data:
             tokens = [file for match in _expand(name) for file in (match, *match.glob("*"))]
-            found = self._text(name) + [file for file in tokens if file.suffix in sources.SUFFIXES]
+            found = self._text(name) + [file for file in tokens if file.suffix in finding.TOKENS]
             yield from ((f"{setting}={name}", file) for file in found)
         for setting, value in self._settings.items():
             if isinstance(value, str) and setting not in (*_DATA, "out_dir", "rates_file"):

@@ -95,7 +95,7 @@ class FileSettings(BaseSettings):
 
     def split(self, name: Any) -> Any:
         """The split to ask a reader for. None reads all files."""
-        return None if self.use_splits is False else name
+        return None if self.use_splits in (False, "0.1") else name
 
 
 @dataclass(kw_only=True)

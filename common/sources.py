@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common import corpus, files, vocabulary
+from common import corpus, files, finding, vocabulary
 from common.cache import cached
-from common.console import UserError, notice, say
+from common.console import UserError, notice
 from common.corpus import RawText
-from common.finding import TABLES, Split, as_list, describe_passed, suffix
+from common.finding import RELEASES, TABLES, TOKENS, Split, as_list, suffix
 from common.settings import SourceSettings
 from common.tokenizer import Tokenizer
 
@@ -71,6 +71,10 @@ def open_sources(
     else:
         sources = map(Source, data, cfg.data_weights)
         entries = [_entry(source, [source.name], val_data[i : i + 1], cfg, split) for i, source in enumerate(sources)]
+    values = cfg.values()
+    resumes = "out_dir" in values and (Path(values["out_dir"]).expanduser() / "training-meta.json").exists()
+    if values.get("overwrite") or not resumes:  # a run goes on with the tokens that it began with
+        _check_new_run(entries)
     tokenizer = _choose_tokenizer(entries, cfg, tokenizer)
     return [_fill(entry, tokenizer, cfg) for entry in entries], tokenizer
 
@@ -80,12 +84,47 @@ def _entry(source: Source, data: list[str], val_data: list[str], cfg: SourceSett
     fraction = 0.0 if val_data else cfg.val_fraction
     if paths and cfg.data_tokens:
         raise UserError(f"data_tokens limits raw text, and {paths[0]} holds tokens. Set the run's length instead")
+    if split == "train" and len(raw + paths) > 1 and cfg.use_splits not in (False, *RELEASES):
+        parts = finding.splits_of([path for path in paths if path.is_file()], listed=True)
+        for part in parts.keys() - {"train"}:
+            paths = [path for path in paths if path not in parts[part]]
+            notice(f"not training on the {part} split: {', '.join(map(str, parts[part]))}")
+        if not raw + paths:
+            raise UserError(f"{source.name} are validation or test files. Give --use_splits=False to train on them")
+        if not val_data:
+            val_paths = [path for path in parts.get("validation", []) if path.stat().st_size]
     text = val_text = None
     if raw:
-        text = RawText(raw, val_raw, fraction, cfg.text_field, cfg.encoding, cfg.split(split), cfg.data_tokens)
+        text = RawText(raw, val_raw, fraction, cfg.text_field, cfg, split, cfg.data_tokens)
     if val_raw and not raw:
-        val_text = RawText(val_raw, [], 0.0, cfg.text_field, cfg.encoding, cfg.split("validation"))
+        val_text = RawText(val_raw, [], 0.0, cfg.text_field, cfg, "validation")
     return _Entry(source, text, paths, val_text, val_paths)
+
+
+def _check_new_run(entries: list[_Entry]) -> None:
+    """Refuse a stale prepared folder, and validation text that another source or a prepared folder trains on."""
+    trained = {path.resolve(): entry.source.name for entry in entries if entry.text for path in entry.text.files}
+    for folder in (path for entry in entries for path in entry.token_paths if path.is_dir()):
+        if meta := _meta(folder):
+            if changed := corpus.changed_files(meta):
+                advice = f"Run prepare_data.py again, or name {folder / '*.bin'} to use the tokens as they are"
+                raise UserError(f"{folder} is stale: {changed[0]} changed after it was prepared. {advice}")
+            trained |= {path.resolve(): str(folder) for path in corpus.raw_files(meta)[0]}
+    for entry in entries:
+        for path in (entry.text.val_files if entry.text else []) + (entry.val_text.files if entry.val_text else []):
+            if name := trained.get(path.resolve()):
+                raise UserError(f"{path} cannot validate, since it is part of the training text of {name}")
+
+
+def are_ids(cfg: SourceSettings, split: Split = "train") -> bool:
+    """Whether `data` is tables with rows of input_ids. For plain text, this loads no reader of tables."""
+    raw, tokens = sort_names(as_list(cfg.data))
+    tables = [path for path in finding.files_for(cfg, raw, split).files if suffix(path) in TABLES]
+    if tokens or not tables:
+        return False
+    from common.tables import id_rows
+
+    return id_rows.begin_with_ids(cfg, tables[0])
 
 
 def sort_names(names: list[str]) -> tuple[list[str], list[Path]]:
@@ -93,7 +132,7 @@ def sort_names(names: list[str]) -> tuple[list[str], list[Path]]:
     raw, paths = [], []
     for name in names:
         matches = [Path(name)] if Path(name).exists() else sorted(map(Path, glob.glob(name, recursive=True)))
-        if matches and all(path.suffix in SUFFIXES or shards(path, "train") for path in matches):
+        if matches and all(path.suffix in TOKENS or shards(path, "train") for path in matches):
             paths += matches
         else:
             raw.append(name)
@@ -106,7 +145,8 @@ def shards(folder: Path, split: str) -> list[Path]:
     paths = sorted(folder.iterdir())
     if not any(folder.glob("train*.bin")) and any(suffix(path) in (".txt", *TABLES - {".json"}) for path in paths):
         return sorted(folder.glob(f"{split}*.bin"))  # beside text, train_labels.npy is no shard
-    found = [path for path in paths if is_split(path, split)]
+    named = re.compile(rf"^{split}|[_-]{split}([_.-]|\d)")  # as in train.bin, or fineweb_val_000000.bin
+    found = [path for path in paths if path.suffix in TOKENS and named.search(path.name)]
     return [path for path in found if path.name.startswith(split) and path.suffix == ".bin"] or found
 
 
@@ -151,7 +191,7 @@ def _alphabets(paths: list[Path], needed: bool) -> list[Tokenizer]:
     found = []
     for folder in dict.fromkeys(path if path.is_dir() else path.parent for path in paths):
         with nullcontext() if needed else suppress(UserError):  # a meta.pkl may also hold something else
-            if alphabet := nanogpt_alphabet(folder):
+            if alphabet := _nanogpt_alphabet(folder):
                 found.append(vocabulary.from_characters([alphabet]))
                 found[-1].name = f"the characters of {folder / 'meta.pkl'}"
     return found
@@ -159,7 +199,7 @@ def _alphabets(paths: list[Path], needed: bool) -> list[Tokenizer]:
 
 def _fill(entry: _Entry, tokenizer: Tokenizer, cfg: SourceSettings) -> Source:
     source = entry.source
-    has_val_data = bool(cfg.val_data)
+    has_val_data = bool(cfg.val_data or entry.val_paths)
     taken: set[Path] = set()  # a file that is named twice counts once, and one that validates is not trained on
 
     def take(path: Path, split: str) -> list[Span]:
@@ -175,10 +215,8 @@ def _fill(entry: _Entry, tokenizer: Tokenizer, cfg: SourceSettings) -> Source:
     def prepared(text: RawText) -> Path:
         fill = partial(corpus.write_tokens, text, tokenizer)
         folder = cached(cfg.cache_dir, f"tokens-{corpus.tokens_key(text, tokenizer)}", fill)
-        if text.passed:
-            notice(describe_passed(text.passed))
-        if empty := files.read_json(folder / "meta.json")["empty_rows"]:
-            say(f"rows without text: {empty:,}")
+        if left_out := corpus.describe_left_out(files.read_json(folder / "meta.json"), text.passed):
+            notice(left_out)
         return folder
 
     if entry.text:
@@ -192,9 +230,6 @@ def _fill(entry: _Entry, tokenizer: Tokenizer, cfg: SourceSettings) -> Source:
         if not source.val:
             raise UserError(f"val_data={path} holds no validation tokens. Name a .bin file that does")
     for path in entry.token_paths:
-        meta = _meta(path)
-        if meta and (changed := corpus.changed_files(meta)):
-            notice(f"warning: {path} is stale: {changed[0]} changed after it was prepared. Run prepare_data.py again")
         train = take(path, "train")
         if not has_val_data and shards(path, "val"):
             source.val += take(path, "val")
@@ -203,9 +238,6 @@ def _fill(entry: _Entry, tokenizer: Tokenizer, cfg: SourceSettings) -> Source:
             source.val.append(train[-1]._replace(start=cut))
             train[-1] = train[-1]._replace(stop=cut)
         source.train += train
-    named = {split: [s.path for s in source.train if is_split(s.path, split)] for split in corpus.SPLITS}
-    if all(named.values()):
-        notice(f"warning: {named['val'][0]} is trained on too. Name its folder, or give it as val_data")
     return source
 
 
@@ -245,14 +277,8 @@ def _sample_digest(span: Span) -> str:
     return digest.hexdigest()[:16]
 
 
-SUFFIXES = (".bin", ".npy")
 _HEADER_BYTES = 1024  # 256 int32: a magic number, a version, and the number of tokens
 _MAGIC = {20240520: "<u2", 20240801: "<u4"}  # for GPT-2's vocabulary, and for Llama 3's
-
-
-def is_split(path: Path, split: str) -> bool:
-    """As in train.bin, or fineweb_val_000000.bin."""
-    return path.suffix in SUFFIXES and bool(re.search(rf"^{split}|[_-]{split}([_.-]|\d)", path.name))
 
 
 def _header(path: Path) -> tuple[np.dtype, int, int] | None:
@@ -281,12 +307,12 @@ def _npy_header(path: Path) -> tuple[np.dtype, int, int]:
     return array.dtype, start, start + len(array)
 
 
-def nanogpt_alphabet(path: Path) -> str | None:
+def _nanogpt_alphabet(folder: Path) -> str | None:
     """The characters of the meta.pkl beside nanoGPT's token files.
 
     Loading a pickle can run any code. This only lists the texts that stand in the file.
     """
-    meta = (path if path.is_dir() else path.parent) / "meta.pkl"
+    meta = folder / "meta.pkl"
     if not meta.exists():
         return None
     try:

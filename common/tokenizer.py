@@ -6,10 +6,12 @@ Text is always text: `<|im_end|>` in a document is encoded as its characters, ne
 import json
 import re
 import uuid
+from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import tiktoken
@@ -17,7 +19,6 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from common import files, hub
-from common.chat import default_system
 from common.console import UserError, excerpt
 
 # How text is split into words before BPE. This is Qwen2's rule, which llama.cpp knows by name.
@@ -29,6 +30,7 @@ _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
 SPELL_BYTE = {byte: 256 + i for i, byte in enumerate(_HIDDEN)}
 _READ_BYTE = {letter: byte for byte, letter in SPELL_BYTE.items()}
+_SYSTEM = "default_system"  # a key of the config in memory. On disk, that prompt is a line of the chat template
 _MAX_SPACES = 2**18  # tiktoken's regex engine overflows its stack on a run of about a million
 
 
@@ -59,6 +61,7 @@ class Tokenizer:
         self.unknown_id: int | None = None
         self.stop_ids: set[int] = set()
         self.eos_id = 0
+        self._keeps: dict[str, bool] = {}  # by character
         if self.kind == "none":  # bare ids have no special tokens
             return
         if end not in self.vocab:
@@ -75,7 +78,11 @@ class Tokenizer:
         folder = hub.locate(name)
         config_path = folder / "tokenizer_config.json"
         config = files.read_json(config_path) if config_path.exists() else {}
-        config = default_system.out_of_templates(config | _template_files(folder))
+        config |= _template_files(folder)
+        if "{#- default system prompt #}" in str(config.get("chat_template")):
+            from common.chat import default_system
+
+            config = default_system.out_of_templates(config)
         try:
             if (folder / "tokenizer.json").exists():
                 backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -87,18 +94,23 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
+        config = {key: value for key, value in self.config.items() if key != _SYSTEM}
+        if self.system:
+            from common.chat import default_system
+
+            config = default_system.into_templates(self.config)
         # Under any other class name, transformers swaps in its own idea of the pre-tokenizer.
-        config = default_system.into_templates(self.config) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
         files.write_json(folder / "tokenizer_config.json", config)
 
     @property
     def system(self) -> str | None:
         """The system prompt of a conversation that has none."""
-        return self.config.get(default_system.KEY)
+        return self.config.get(_SYSTEM)
 
     @system.setter
     def system(self, text: str | None) -> None:
-        self.config[default_system.KEY] = text or None
+        self.config[_SYSTEM] = text or None
 
     def named_token(self, role: str) -> str | None:
         token = self.config.get(role)
@@ -157,6 +169,16 @@ class Tokenizer:
             return self._tiktoken.encode_to_numpy(text, disallowed_special=())
         parts = (text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True))
         return np.concatenate([self._tiktoken.encode_to_numpy(part, disallowed_special=()) for part in parts])
+
+    def lost(self, text: str) -> Counter[str]:
+        """The characters that do not come back from the text's tokens, as braces and line breaks do not from T5's."""
+        if self.kind is not None:  # flatlm's own kinds keep every character, or refuse it
+            return Counter()
+        characters = set(text)
+        for char in characters - self._keeps.keys():
+            probe = f"a{char}a"  # between letters, since some tokenizers strip a text
+            self._keeps[char] = normalize("NFC", probe) in normalize("NFC", self.decode(self.encode(probe)))
+        return Counter({char: text.count(char) for char in sorted(characters) if not self._keeps[char]})
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=False)

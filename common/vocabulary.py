@@ -13,7 +13,6 @@ from common.cache import cached
 from common.console import UserError, notice
 from common.corpus import RawText
 from common.settings import TokenizerSettings
-from common.tables.headers import notice_once
 from common.tokenizer import SPELL_BYTE, WORD_PATTERN, Tokenizer, byte_level
 
 TRAINED = ("bpe", "char")
@@ -38,9 +37,9 @@ def existing(name: str) -> Tokenizer:
 
 
 def kind_for_text(cfg: TokenizerSettings) -> str:
-    if cfg.tokenizer == "none":  # on the command line, this word has always stood for the default too
-        notice_once("warning: tokenizer=none takes token files or rows of input_ids. This is text, so it gets a BPE")
-    return "bpe" if cfg.tokenizer in (None, "", "none") else str(cfg.tokenizer)
+    if cfg.tokenizer == "none":
+        raise UserError("tokenizer=none takes token files or rows of input_ids. For text, give --tokenizer=bpe")
+    return cfg.tokenizer or "bpe"
 
 
 def of_ids(vocab_size: int) -> Tokenizer:

@@ -12,6 +12,7 @@ from helpers import TINY_RUN, call, weights_bytes
 from common import corpus, files, finding
 from common.console import UserError
 from common.corpus import RawText
+from common.settings import FileSettings
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
 
@@ -24,7 +25,7 @@ COMPRESSIONS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "
 
 
 def documents(path, **options):
-    return [piece.text for piece in RawText([str(path)], [], 0.0, "text", **options).pieces()]
+    return [piece.text for piece in RawText([str(path)], [], 0.0, "text", FileSettings(**options)).pieces()]
 
 
 def fill(folder, contents):
@@ -71,7 +72,9 @@ def test_an_unknown_encoding_is_refused(text_file, tmp_path, encoding):
         ({"data/a.jsonl.zst": POINTER}, "a.jsonl.zst is a Git-LFS pointer"),
         ({"data/a.parquet": POINTER}, "a.parquet is a Git-LFS pointer"),
         ({"a.txt": b"words", "b.csv": "text\nwords".encode("utf-16")}, "--encoding=utf-16"),
-        ({"a.txt": "words".encode("utf-16")}, "(?s)only .*--encoding=utf-16"),
+        ({"a.txt": "words".encode("utf-16")}, "a.txt is UTF-16 .*--encoding=utf-16"),
+        ({"a.txt": b"words", "b.txt": "words".encode("utf-16-le")}, "b.txt is binary, or text that is not UTF-8"),
+        ({"a.txt": b"words", "b.srt": "words".encode("utf-16")}, "b.srt is UTF-16"),
         ({"data.zip": b"PK\0\0"}, "(?s)only .*unpack it"),
         ({"data.xls": b"\xd0\xcf\0"}, "(?s)only .*save it as .xlsx"),
     ],
@@ -99,7 +102,8 @@ def test_the_splits_of_a_folder_are_kept_apart(tmp_path, names):
     assert finding.select([str(folder)], split="validation").files == validation
     assert finding.select([str(folder)], split="test").files == test
     named = finding.select([str(path) for path in train + test])
-    assert named.files == train + test and "read as one set" in named.report
+    assert named.files == train and "test, left out" in named.report
+    assert finding.select([str(test[0])]).files == test
 
 
 @pytest.mark.parametrize(
@@ -151,23 +155,14 @@ def test_a_run_from_before_these_settings_goes_on_with_the_data_it_began_with(tm
     call("pretrain", **run | {"max_steps": 4}, out_dir=tmp_path / "whole", use_splits=False)
     call("pretrain", **run, out_dir=tmp_path / "old", use_splits=False)
     meta = files.read_json(tmp_path / "old" / "training-meta.json")
-    del meta["settings"]["encoding"], meta["settings"]["use_splits"]
+    del meta["settings"]["encoding"], meta["settings"]["use_splits"], meta["settings"]["quotes"]
     files.write_json(tmp_path / "old" / "training-meta.json", meta)
     for steps in (3, 4):
         call("pretrain", **run | {"max_steps": steps}, out_dir=tmp_path / "old")
     assert weights_bytes(tmp_path / "old") == weights_bytes(tmp_path / "whole")
-    assert "read as one set" in capsys.readouterr().err
+    assert "left out" not in capsys.readouterr().err
     call("pretrain", **run, out_dir=tmp_path / "old", overwrite=True)
     assert "test, left out" in capsys.readouterr().err
-
-
-def test_cached_tokens_keep_their_key_unless_the_file_is_now_read_differently(tmp_path):
-    def former_key(path):
-        return files.digest([files.FORMAT, [(finding.suffix(path), files.file_digest(path))], 1, 0.0, "text"])
-
-    fill(tmp_path, {"same.tsv": b'id\ttext\n1\t"a\nb"\n', "misread.tsv": b'id\ttext\n1\t"a\n""b"" c\nd"\n'})
-    keys = {path.stem: RawText([str(path)], [], 0.0, "text").key == former_key(path) for path in tmp_path.iterdir()}
-    assert keys == {"same": True, "misread": False}
 
 
 def test_turns_in_a_cell_are_not_taken_for_raw_text(tmp_path):

@@ -140,7 +140,7 @@ def test_the_report_counts_documents_tokens_and_what_was_left_out(tmp_path, caps
         ("a.jsonl", b'{"text": ["a"]}', "line 1: the field 'text' must be text"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "line 1: .* half a character"),
         ("a.jsonl", b'{"text": null}', "no row has text"),
-        ("a.csv", b"text\none, two\n", "line 2: 2 cells"),
+        ("a.csv", b"id,text\n1,one, two\n", "line 2: 'two' stands under no name"),
         ("a.csv", b'text\n"one\ntwo\n', "line 2: broken quoting"),
         ("a.csv", b"text,text\na,b\n", "a column twice"),
         ("a.parquet", b"words", "Parquet"),

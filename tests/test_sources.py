@@ -80,30 +80,29 @@ def test_concurrent_runs_fill_the_cache_once():
 
 @pytest.mark.parametrize("data", ["books", "books/*.txt", "books/a.txt,books/b.txt"])
 @pytest.mark.parametrize("text", ["new words", "", None])
-def test_a_prepared_folder_is_stale_after_a_file_is_edited_emptied_or_removed(capsys, data, text):
+def test_a_prepared_folder_is_stale_after_a_file_is_edited_emptied_or_removed(data, text):
     call("prepare_data", data=data, out_dir="prepared", tokenizer="char")
     Path("books/b.txt").unlink() if text is None else Path("books/b.txt").write_text(text)
-    open_one("prepared")
-    assert f"stale: {Path('books/b.txt').absolute()}" in capsys.readouterr().err
+    with pytest.raises(UserError, match="stale: .*b.txt changed"):
+        open_one("prepared")
+    assert ids(open_one("prepared/*.bin")[0].train) == np.fromfile("prepared/train.bin", "<u2").tolist()
 
 
-def test_only_a_real_change_makes_a_prepared_folder_stale(capsys):
+def test_only_a_real_change_makes_a_prepared_folder_stale():
     call("prepare_data", data="books", out_dir="prepared")
     os.utime("books/a.txt", (0, 0))
     open_one("prepared")
-    assert "stale" not in capsys.readouterr().err
     Path("books/c.txt").write_text("more")
-    open_one("prepared")
-    assert "c.txt changed" in capsys.readouterr().err
+    with pytest.raises(UserError, match="c.txt changed"):
+        open_one("prepared")
 
 
-def test_a_prepared_folder_travels_without_its_text_and_its_tokenizers_home(capsys):
+def test_a_prepared_folder_travels_without_its_text_and_its_tokenizers_home():
     call("prepare_data", data="books/a.txt", out_dir="prepared", tokenizer="bytes", val_fraction=0)
     shutil.rmtree("books")
     shutil.rmtree("bytes")
     source, tokenizer = open_one(str(Path("prepared").rename("moved")))
     assert tokenizer.decode(ids(source.train)) == "the cat sees a bird. " * 50 + "<|endoftext|>"
-    assert "stale" not in capsys.readouterr().err
 
 
 def test_a_truncated_token_file_is_refused():

@@ -70,7 +70,7 @@ def test_a_table_reads_back_as_it_was_written(tmp_path, writer, name, separator)
         try:
             assert values(tmp_path / name) == rows
         except UserError as error:
-            assert "may open a cell of several lines" in str(error), rows
+            assert "--quotes=True" in str(error), rows
             refused += 1
     assert refused <= (3 if separator == "\t" else 0)
 
@@ -95,12 +95,12 @@ def test_a_tsv_that_quotes_nothing_never_has_its_rows_merged(tmp_path):
     ("lines", "line"),
     [
         (["a\tb", 'c\t"Wait.', 'd\tNow."', "e\tf"], 3),  # two rows, or one with a tab in a cell
-        (['a\t"Say ""hi"""', 'b\ta 5" nail'], 3),
+        (['a\t"Say ""hi"""', 'b\ta 5" nail'], 2),
         (['a\t"one', 'two"', 'b\t"Go," he said.'], 2),
     ],
 )
 def test_a_tsv_that_can_be_read_two_ways_is_refused_at_its_line(tmp_path, lines, line):
-    with pytest.raises(UserError, match=f"a.tsv, line {line}: .*Save it as CSV"):
+    with pytest.raises(UserError, match=f"a.tsv, line {line}: .*--quotes=True"):
         values(saved(tmp_path / "a.tsv", "\n".join(["prompt\tresponse", *lines])))
 
 

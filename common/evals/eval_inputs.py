@@ -8,8 +8,8 @@ from common import finding, hf
 from common.chat import chat
 from common.console import UserError, notice
 from common.evals import held_out, scored_rows, tasks
-from common.sources import sort_names
-from common.tables import id_rows, records
+from common.sources import are_ids, sort_names
+from common.tables import records
 from common.tables.rows import named_fields, rows_for
 from common.upgrade import FORMER_READING
 
@@ -60,7 +60,7 @@ def detect_task(cfg: Any, t5: bool) -> str:
     rows: Iterable[records.Row]
     if callable(cfg.data):
         rows = rows_for(cfg, cfg.data, "test")
-    elif cfg.data and id_rows.are_given(cfg, "test"):
+    elif cfg.data and are_ids(cfg, "test"):
         return "ids"
     else:
         raw, tokens = sort_names(finding.as_list(cfg.data))

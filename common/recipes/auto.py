@@ -14,8 +14,7 @@ from common.finding import as_list
 from common.parallel import World
 from common.run_folder import RunFolder
 from common.settings import SourceSettings
-from common.sources import shards, sort_names
-from common.tables import id_rows
+from common.sources import are_ids, shards, sort_names
 
 
 def with_choices(cfg: Any, world: World) -> Any:
@@ -61,9 +60,9 @@ def _measure_text(cfg: SourceSettings) -> tuple[float, float]:
     size = 2.0 * sum(file.stat().st_size for file in bins)
     if not raw:
         return size, 1.0
-    if id_rows.are_given(cfg):
+    if are_ids(cfg):
         raise UserError("this config sizes a model for text. For rows of ids, take one with fixed sizes")
-    text = RawText(raw, [], 0.0, cfg.text_field, cfg.encoding, cfg.split("train"))
+    text = RawText(raw, [], 0.0, cfg.text_field, cfg)
     sample = "".join(piece.text for piece in itertools.islice(text.pieces(), 64))
     width = len(sample.encode()) / len(sample)
     return size + width * text.survey.characters, width

@@ -1,6 +1,5 @@
 """Data sets by name, as `hf:org/name:subset:split`. Each is copied into the cache once, and then read as files."""
 
-import glob
 import itertools
 import math
 import os
@@ -17,17 +16,6 @@ from common.settings import TextSettings
 
 _PREFIX = "hf:"
 _BYTES_PER_TOKEN = 5  # more than tokenizers reach on prose. What is too much is cut off when the text is encoded
-_FILE_TYPES = finding.TABLES | {".txt", ".text", ".md", ".bin", ".npy", ".py"}
-
-
-def is_named(name: str) -> bool:
-    """`org/name` needs no prefix, unless it could be a mistyped path."""
-    if os.path.exists(name) or glob.glob(name):
-        return False
-    repository = Path(name.partition(":")[0])
-    is_id = bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository.as_posix()))
-    is_path = repository.parent.is_dir() or finding.suffix(repository) in _FILE_TYPES
-    return name.startswith(_PREFIX) or (is_id and not is_path)
 
 
 def rows(name: str, use: str, cache_dir: str | None) -> str:
@@ -43,10 +31,11 @@ def rows(name: str, use: str, cache_dir: str | None) -> str:
 
 
 def text(name: str, use: str, text_field: str, tokens: int | None, cache_dir: str | None) -> str:
-    """A folder with as much of the text as `tokens` need. Nothing beyond that is downloaded."""
+    """A folder with as much of the text as `tokens` need. Of a whole split, nothing beyond that is downloaded."""
 
     def fill(folder: Path) -> None:
-        stream = _load(name, streaming=True)
+        split = _parts(name)[2]
+        stream = _load(name, streaming=not re.search(r"[\[+]", split))  # `datasets` streams no slice or sum of splits
         if isinstance(stream, dict):
             stream = stream[_choose_splits(name, list(stream), use)[use]]
         if not tokens:
@@ -74,14 +63,14 @@ def _cached(name: str, options: list[Any], cache_dir: str | None, fill: Any) -> 
     except Exception as error:  # `datasets` lets the errors of its readers and of the network through
         problem = f"{type(error).__name__}: {str(error).strip()[:500]}"
         form = "A data set is written hf:org/name:subset:split"
-        raise UserError(f"{name}: no such file or folder, and `datasets` cannot load it ({problem}). {form}") from error
+        raise UserError(f"{name}: `datasets` cannot load it ({problem}). {form}") from error
 
 
 def _load(name: str, streaming: bool) -> Any:
     try:
         import datasets
     except ImportError as error:
-        raise UserError(f"{name}: no such file or folder. A data set by name needs `pip install datasets`") from error
+        raise UserError(f"{name}: a data set by name needs `pip install datasets`") from error
     repository, subset, split = _parts(name)
     return datasets.load_dataset(
         os.path.expanduser(repository), subset or None, split=split or None, streaming=streaming
@@ -139,6 +128,7 @@ def fetched(cfg: Any) -> Any:
 
     for setting, use in (("data", "train" if "out_dir" in values else "test"), ("val_data", "validation")):
         names = as_list(values[setting]) if isinstance(values.get(setting), str | list) else []
-        if any(map(is_named, names)):
-            cfg = cfg.updated(**{setting: [fetch(name, use) if is_named(name) else name for name in names]})
+        if any(name.startswith(_PREFIX) for name in names):
+            names = [fetch(name, use) if name.startswith(_PREFIX) else name for name in names]
+            cfg = cfg.updated(**{setting: names})
     return cfg

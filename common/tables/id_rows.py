@@ -6,6 +6,7 @@ import json
 import math
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,41 +14,38 @@ import torch
 
 from common import finding, vocabulary
 from common.batching import Batch, hold_out, micro_batches, places, shuffled
-from common.chat.turns import lowered
 from common.console import UserError, excerpt
 from common.parallel import World
 from common.settings import FileSettings
-from common.sources import sort_names
 from common.tables import records
 from common.tables.records import Row
-from common.tables.rows import name_of, rows_of, validation_of
+from common.tables.rows import name_of, rows_for, validation_of
 from common.tokenizer import Tokenizer
 from model import IGNORE
 
 FIELDS = {"input_ids", "labels"}
 
 
-def has_ids(row: Row) -> bool:
-    return isinstance(row.value, dict) and "input_ids" in lowered(row.value)
+def _lowered(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name.strip().lower(): value for name, value in fields.items()}
 
 
-def are_given(cfg: Any, split: finding.Split = "train") -> bool:
-    """Whether `data` is tables whose first row has input_ids. If that row has text too, tokenizer must be `none`."""
-    raw, tokens = sort_names(finding.as_list(cfg.data))
-    paths = finding.select(raw, cfg.encoding, cfg.split(split)).files
-    tables = [path for path in paths if finding.suffix(path) in finding.TABLES]
-    if tokens or not tables:
-        return False
-    row = next(records.read_rows(tables[0], None, cfg.encoding, {*FIELDS, cfg.text_field}), None)
+def begin_with_ids(cfg: Any, path: Path) -> bool:
+    """Whether a table's first row has input_ids. If that row has text too, tokenizer must be `none`."""
+    row = next(records.read_rows(path, None, cfg.encoding, {*FIELDS, cfg.text_field}, cfg.quotes), None)
     if row is None or not has_ids(row):
         return False
-    return cfg.tokenizer == "none" or cfg.text_field.lower() not in lowered(row.value)
+    return cfg.tokenizer == "none" or cfg.text_field.lower() not in _lowered(row.value)
+
+
+def has_ids(row: Row) -> bool:
+    return isinstance(row.value, dict) and "input_ids" in _lowered(row.value)
 
 
 def read(
     cfg: FileSettings, data: Any, split: finding.Split, vocab_size: int, seq_len: int, limit: int | None = None
 ) -> "Table":
-    rows = rows_of(data, encoding=cfg.encoding, split=cfg.split(split), fields=FIELDS)
+    rows = rows_for(cfg, data, split, fields=FIELDS)
     return Table(itertools.islice(rows, limit), name_of(data), vocab_size, seq_len)
 
 
@@ -85,7 +83,7 @@ def _numbers(row: Row, name: str, value: Any) -> list[int]:
 def _parse(row: Row, vocab_size: int, seq_len: int) -> tuple[list[int], list[int]]:
     """The inputs and their targets. Labels are unshifted, as transformers takes them, so the first is never used."""
     ids = labels = _numbers(row, "input_ids", row.get("input_ids"))
-    fields = lowered(row.fields())
+    fields = _lowered(row.fields())
     if fields.get("labels") not in (None, ""):
         labels = _numbers(row, "labels", fields["labels"])
     if len(labels) != len(ids):

@@ -10,41 +10,29 @@ from typing import Any
 
 from common import finding
 from common.console import UserError, excerpt
-from common.tables.headers import notice_once
+from common.finding import notice_once
 
 MAX_DEPTH = 100  # of lists and objects in a row. Code that copies or renders a row recurses into it
-_TOO_DEEP = f"JSON may be nested up to {MAX_DEPTH} levels deep"
 _GAP = re.compile(r"[\s,\ufeff]*")
 
 
-def loads(text: str) -> Any:
-    """As `json.loads`, but past a limit it raises a ValueError that states the limit."""
-    try:
-        value = json.loads(text)
-    except json.JSONDecodeError:
-        raise
-    except (RecursionError, ValueError) as error:
-        raise ValueError(_limit_behind(error)) from None
-    if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(value):
-        raise ValueError(_TOO_DEEP)
-    return value
+def _past_limit(where: str, error: Exception | None = None) -> UserError:
+    if isinstance(error, ValueError):
+        digits = sys.get_int_max_str_digits()
+        return UserError(f"{where}: an integer may have up to {digits:,} digits. Put a longer one in quotes")
+    return UserError(f"{where}: JSON may be nested up to {MAX_DEPTH} levels deep")
 
 
-def _limit_behind(error: Exception) -> str:
-    if isinstance(error, RecursionError):
-        return _TOO_DEEP
-    return f"an integer may have up to {sys.get_int_max_str_digits():,} digits. Put a longer one in quotes"
-
-
-def _is_too_deep(value: Any) -> bool:
+def _checked(where: str, value: Any, text: str) -> Any:
+    """The value of the JSON `text`, or an error if it is nested too deep."""
+    if text.count("[") + text.count("{") <= MAX_DEPTH:
+        return value
     level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        containers = [item for item in level if isinstance(item, dict | list)]
-        if not containers:
-            return False
+    for _ in range(MAX_DEPTH):
+        containers = (item for item in level if isinstance(item, dict | list))
         contents = (item.values() if isinstance(item, dict) else item for item in containers)
         level = list(itertools.chain.from_iterable(contents))
-    return True
+    return _past_limit(where) if any(isinstance(item, dict | list) for item in level) else value
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
@@ -52,13 +40,13 @@ def read_lines(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
         if line.strip():
             where = f"{path}, line {number}"
             try:
-                value = loads(line)
+                value = _checked(where, json.loads(line), line)
             except json.JSONDecodeError as error:
                 value = UserError(f"{where}: broken JSON ({error.msg}, column {error.colno}): {excerpt(line)}")
                 if line.strip() in ("[", "{"):
                     value = UserError(f"{value}. If the file is not one row a line, rename it to .json")
-            except ValueError as error:
-                value = UserError(f"{where}: {error}")
+            except (RecursionError, ValueError) as error:
+                value = _past_limit(where, error)
             yield where, value
 
 
@@ -103,13 +91,11 @@ def _values(path: Path, encoding: str) -> Iterator[tuple[str, Any, bool]]:
                 near = excerpt(text[max(start, error.pos - 40) : error.pos + 40])
                 raise UserError(f"{path}, line {line}: broken JSON ({error.msg}): {near}") from error
             except (RecursionError, ValueError) as error:
-                raise UserError(f"{where}: {_limit_behind(error)}") from None
+                raise _past_limit(where, error) from None
             if type(value) in (int, float) and end > len(text) - 3 and (more := file.read(finding.BLOCK)):
                 text, position = text[start:] + more, 0  # a number that is cut off still parses
                 continue
-            if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH and _is_too_deep(value):
-                value = UserError(f"{where}: {_TOO_DEEP}")
-            yield where, value, in_array
+            yield where, _checked(where, value, text[start:end]), in_array
             line, position = line + text.count("\n", start, end), end
 
 

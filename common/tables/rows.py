@@ -7,10 +7,9 @@ from typing import ClassVar
 
 from common import finding
 from common.console import UserError
-from common.finding import UTF8
+from common.finding import RELEASES, UTF8, notice_once
 from common.settings import BaseSettings, FileSettings
 from common.tables import records
-from common.tables.headers import notice_once
 from common.tables.records import Row
 
 RowSource = str | list[str] | Callable[[], Iterable[dict]] | None
@@ -37,26 +36,39 @@ def rows_of(
     split: finding.Split | None = "train",
     fields: Set[str] = frozenset(),
 ) -> Iterator[Row]:
-    """The rows of files, or of a function in a config file. In a folder with splits, only `split` is read."""
+    """As `rows_for`, where there are no settings."""
+    cfg = FileSettings(encoding=encoding, use_splits=split is not None)
+    return rows_for(cfg, data, split or "train", header_names, fields)
+
+
+def rows_for(
+    cfg: FileSettings,
+    data: RowSource,
+    split: finding.Split = "train",
+    header_names: Set[str] | None = None,
+    fields: Set[str] = frozenset(),
+) -> Iterator[Row]:
+    """The rows of files, or of a function in a config file. Where the files have splits, only `split` is read."""
     if callable(data):
         yield from (Row(f"{name_of(data)}, row {number}", row) for number, row in enumerate(data(), start=1))
         return
-    names = finding.as_list(data)
-    paths, _, passed, report = finding.select(names, encoding, split)
+    paths, _, passed, report = files_of(cfg, data, split)
     if tables := [path for path in paths if finding.suffix(path) in finding.TABLES]:
-        others = set(paths) - set(tables) - set(map(Path, names))
+        others = set(paths) - set(tables) - set(map(Path, finding.as_list(data)))
         passed |= {path: "not a table" for path in paths if path in others}
     for text in filter(None, [report, finding.describe_passed(passed)]):
         notice_once(text)
     for path in paths:
         if path not in passed:
-            rows = records.read_rows(path, header_names, encoding, fields)
-            yield from (row._replace(folder=path.parent) for row in rows)
+            yield from records.read_rows(path, header_names, cfg.encoding, fields | named_fields(cfg), cfg.quotes)
 
 
-def rows_for(cfg: FileSettings, data: RowSource, split: finding.Split = "train") -> Iterator[Row]:
-    """As `rows_of`, with what a script's settings say of the files."""
-    return rows_of(data, encoding=cfg.encoding, split=cfg.split(split), fields=named_fields(cfg))
+def files_of(cfg: FileSettings, data: str | list[str] | None, split: finding.Split) -> finding.Selection:
+    """The files that `rows_for` reads. Those of `val_data` are not trained on, unless a resumed run began so."""
+    val_data = cfg.values().get("val_data")
+    if split != "train" or callable(val_data) or cfg.use_splits in RELEASES:
+        val_data = None
+    return finding.files_for(cfg, finding.as_list(data), split, finding.as_list(val_data))
 
 
 def repeatable(cfg: FileSettings, data: RowSource, split: finding.Split) -> Callable[[], Iterator[Row]]:
@@ -76,7 +88,7 @@ def validation_of(cfg: RowSettings) -> RowSource:
     """`val_data`, or else the validation files that come with `data`. None leaves it to val_fraction."""
     if cfg.val_data or callable(cfg.data):
         return cfg.val_data
-    paths = finding.select(finding.as_list(cfg.data), cfg.encoding, cfg.split("train")).validation
+    paths = files_of(cfg, cfg.data, "train").validation
     return [str(path) for path in paths if finding.suffix(path) in finding.TABLES] or None
 
 
