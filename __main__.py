@@ -9,6 +9,7 @@ On several processes: torchrun --nproc_per_node 2 -m flatlm pretrain config/smal
 import runpy
 import shutil
 import sys
+import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
@@ -19,7 +20,9 @@ def scripts() -> list[str]:
 
 
 def init(target: Path) -> None:
-    sources = [*ROOT.glob("[!_]*.py"), *ROOT.glob("common/**/*.py"), *ROOT.glob("config/*.py")]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    patterns = ["*.py", *project["tool"]["setuptools"]["package-data"]["flatlm"]]
+    sources = [path for pattern in patterns for path in ROOT.glob(pattern) if path.is_file()]
     copies = {source: target / source.relative_to(ROOT) for source in sources}
     if taken := [copy for copy in copies.values() if copy.exists() or copy.is_symlink()]:
         raise FileExistsError(f"{taken[0]} exists already. Choose another folder")
@@ -27,6 +30,20 @@ def init(target: Path) -> None:
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, copy)
     print(f"copied the scripts to {target}. There, try: python pretrain.py config/small.py")
+
+
+def refuse_in_edited_copy(script: str) -> None:
+    """Inside a copy of the scripts, the user means that copy. This command would ignore their edits."""
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        if not all((folder / name).is_file() for name in ("model.py", "common/settings.py", "common/console.py")):
+            continue
+        for path in [*ROOT.glob("[!_]*.py"), *ROOT.glob("common/**/*.py")]:
+            copy = folder / path.relative_to(ROOT)
+            if copy.is_file() and copy.read_bytes() != path.read_bytes():
+                sys.exit(
+                    f"error: {copy} differs from the installed flatlm, and this command would ignore it. "
+                    f"Run the folder's own script: python {folder / script}.py"
+                )
 
 
 def main() -> None:
@@ -42,6 +59,7 @@ def main() -> None:
         except OSError as error:
             sys.exit(f"error: {error}")
     elif name in scripts():
+        refuse_in_edited_copy(name)
         sys.path.insert(0, str(ROOT))  # the scripts import `model` and `common` as they do in a checkout
         sys.argv = [name, *arguments]
         runpy.run_path(str(ROOT / f"{name}.py"), run_name="__main__")
