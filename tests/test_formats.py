@@ -13,6 +13,7 @@ from common import corpus, files, finding
 from common.console import UserError
 from common.corpus import RawText
 from common.settings import FileSettings
+from common.tables.rows import RowSettings, rows_for
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
 
@@ -169,3 +170,25 @@ def test_turns_in_a_cell_are_not_taken_for_raw_text(tmp_path):
     fill(tmp_path, {"a.csv": b"text\n\"[{'role': 'user', 'content': 'Hi'}]\"\n"})
     with pytest.raises(UserError, match="line 2: .* holds a list of turns"):
         documents(tmp_path)
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "txt"])
+@pytest.mark.parametrize("held", ["test.%s", "val.%s", "chats.valid.%s", "test/0.%s"])
+def test_a_lone_held_out_file_is_not_trained_on_however_it_arrives(tmp_path, ending, held):
+    names = [f"a/chats.{ending}" if "/" in held else f"chats.{ending}", held % ending]
+    folder = fill(tmp_path / "data", dict(zip(names, [b'"ours"', b'"theirs"'], strict=True)))
+    for data in ([folder], [f"{folder}/**/*.{ending}"], [folder / name for name in names], list(folder.iterdir())):
+        assert finding.select(list(map(str, data))).files == [folder / names[0]]
+
+
+def test_a_folder_above_unrelated_files_names_no_split(tmp_path):
+    names = ["dev/project/a.jsonl", "corpora/b.jsonl"]
+    fill(tmp_path, dict.fromkeys(names, b'"words"'))
+    assert len(finding.select([str(tmp_path / name) for name in names]).files) == 2
+
+
+def test_the_rows_of_val_data_are_not_trained_on(tmp_path):
+    fill(tmp_path, {"a.jsonl": b'"ours"', "b.jsonl": b'"theirs"'})
+    cfg = RowSettings(data=str(tmp_path), val_data=str(tmp_path / "b.jsonl"))
+    assert [row.value for row in rows_for(cfg, cfg.data)] == ["ours"]
+    assert [row.value for row in rows_for(cfg, cfg.val_data, "validation")] == ["theirs"]

@@ -56,3 +56,8 @@ def test_a_folder_from_save_to_disk_is_read_by_its_splits(chat_run, tmp_path, ca
     assert " 5 rows read" in capsys.readouterr().out
     call("eval", init_from=chat_run, data=tmp_path / "saved")
     assert last_json(capsys)["rows"] == 2
+
+
+def test_pretraining_text_may_be_a_slice_of_a_split(repository, tmp_path, capsys):
+    call("prepare_data", data=f"hf:{repository}:texts:train[:3]", out_dir=tmp_path / "out", val_fraction=0)
+    assert "train: 3 documents" in capsys.readouterr().out

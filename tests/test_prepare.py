@@ -177,7 +177,7 @@ def test_a_failure_while_encoding_keeps_the_earlier_result(tmp_path, text_file):
     before = {path.name: path.read_bytes() for path in out.iterdir()}
     (tmp_path / "a.txt").write_text("the cat Ω", encoding="utf-8")
     with pytest.raises(UserError, match="Ω"):
-        call("prepare_data", data=tmp_path / "a.txt", out_dir=out, tokenizer=out)
+        call("prepare_data", data=tmp_path / "a.txt", out_dir=out, tokenizer=out, overwrite=True)
     assert {path.name: path.read_bytes() for path in out.iterdir()} == before
 
 
@@ -194,3 +194,26 @@ def test_the_folder_of_the_text_is_refused_as_out_dir(tmp_path):
     (tmp_path / "a.txt").write_text("words")
     with pytest.raises(UserError, match="holds the text"):
         call("prepare_data", data=tmp_path, out_dir=tmp_path)
+
+
+def test_another_texts_tokens_are_replaced_only_on_request(tmp_path):
+    options = {"out_dir": tmp_path / "out", "tokenizer": "char", "val_fraction": 0}
+    for words in ("one", "one, edited"):
+        (tmp_path / "a.txt").write_text(words)
+        call("prepare_data", data=tmp_path / "a.txt", **options)
+    (tmp_path / "b.txt").write_text("two")
+    with pytest.raises(UserError, match="holds the tokens of .*a.txt.*--overwrite"):
+        call("prepare_data", data=tmp_path / "b.txt", **options)
+    assert read(tmp_path / "out", "train") == ["one, edited"]
+    call("prepare_data", data=tmp_path / "b.txt", **options, overwrite=True)
+    assert read(tmp_path / "out", "train") == ["two"]
+
+
+def test_characters_that_the_tokenizer_loses_are_counted(tmp_path, capsys):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({char: id for id, char in enumerate("ab ")}, []))
+    backend.normalizer, backend.decoder = tokenizers.normalizers.Replace("\n", " "), tokenizers.decoders.Fuse()
+    backend.add_special_tokens(["<|endoftext|>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "a.txt").write_text("a b\nb {a\n")
+    call("prepare_data", data=tmp_path / "a.txt", out_dir=tmp_path / "out", tokenizer=tmp_path, val_fraction=0)
+    assert "characters that the tokenizer loses: 3, among '\\n{'" in capsys.readouterr().out

@@ -2,18 +2,20 @@
 
 import os
 import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import call
+from helpers import TINY_RUN, call
 
 from common import vocabulary
 from common.cache import cached
 from common.console import UserError
-from common.settings import SourceSettings
+from common.settings import ROOT, SourceSettings
 from common.sources import open_sources
 
 
@@ -185,3 +187,61 @@ def test_mixed_sources_share_a_tokenizer_and_each_has_its_own_validation_text():
 def test_each_source_needs_one_positive_weight(weights):
     with pytest.raises(UserError, match="one positive weight"):
         open_one(["books/a.txt", "books/b.txt"], data_weights=weights)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "key"),
+    [
+        ("a.txt", "the cat sees a bird.\n" * 20, "9667687cd16e4e69"),
+        ("a.jsonl", '{"text": "the cat"}\n' * 20, "5c28ae6bd3cf1bde"),
+        ("a.csv", "id,text\n" + '1,"a cat, a dog"\n' * 20, "083e00e1b81d97c7"),
+        ("a.tsv", "id\ttext\n" + '1\t"Go," he said.\n' * 20, "6fbdc5c00fc693e7"),
+    ],
+    ids=["txt", "jsonl", "csv", "tsv"],
+)
+def test_data_has_the_keys_that_release_0_2_stored(name, text, key):
+    """A run resumes only if these stay the same."""
+    Path(name).write_bytes(text.encode())
+    source, _ = open_one(name, tokenizer="char")
+    assert (source.keys, source.train[0].path.parent.name) == ([f"train{key}", f"val{key}"], f"tokens-{key}")
+
+
+def test_plain_text_loads_no_feature():
+    code = (
+        "import sys; from common import settings, sources; "
+        "cfg = settings.SourceSettings(data=sys.argv[1], cache_dir=sys.argv[2]); "
+        "print(sources.are_ids(cfg), len(sources.open_sources(cfg)[0]), "
+        "[name for name in sys.modules if name.startswith('common.') and name.count('.') > 1])"
+    )
+    command = [sys.executable, "-c", code, os.path.abspath("books"), os.path.abspath("cache")]
+    assert subprocess.check_output(command, cwd=ROOT, text=True) == "False 1 []\n"
+
+
+@pytest.mark.parametrize("data", ["nano/*.bin", ["nano/test.bin", "nano/train.bin", "nano/val.bin"]])
+def test_token_files_of_other_splits_are_not_trained_on(data):
+    for name, start in [("train", 0), ("val", 50), ("test", 100)]:
+        foreign(f"nano/{name}.bin", range(start, start + 50))
+    source, _ = open_one(data, tokenizer="bytes")
+    assert (ids(source.train), ids(source.val)) == (list(range(50)), list(range(50, 100)))
+
+
+def test_text_that_a_prepared_folder_or_another_source_trains_on_cannot_validate():
+    call("prepare_data", data="books", out_dir="prepared")
+    with pytest.raises(UserError, match="b.txt cannot validate"):
+        open_one("prepared", val_data="books/b.txt")
+    with pytest.raises(UserError, match="b.txt cannot validate"):
+        open_one("books/a.txt,books/b.txt", data_weights=[1, 1], val_data="books/b.txt,books/a.txt")
+
+
+def test_a_run_goes_on_with_its_prepared_folder_after_the_text_has_changed():
+    call("prepare_data", data="books", out_dir="prepared")
+    call("pretrain", **TINY_RUN | {"data": "prepared", "max_steps": 1}, out_dir="run")
+    Path("books/b.txt").write_text("new words")
+    call("pretrain", **TINY_RUN | {"data": "prepared", "max_steps": 2}, out_dir="run")
+    with pytest.raises(UserError, match="prepared is stale"):
+        call("pretrain", **TINY_RUN | {"data": "prepared", "max_steps": 2}, out_dir="run", overwrite=True)
+
+
+def test_text_needs_a_tokenizer():
+    with pytest.raises(UserError, match="tokenizer=none takes token files"):
+        open_one("books", tokenizer="none")

@@ -4,12 +4,16 @@ import csv
 import datetime
 import json
 import random
+import time
 
 import pytest
 
 from common import finding
 from common.console import UserError
+from common.corpus import RawText
+from common.settings import FileSettings
 from common.tables import json_rows, records
+from common.tables.rows import rows_for
 
 PIECES = ["word", "two words", " ", '"', '"', '""', "\t", "\n", "\n", ",", ";", "|", "\\", "é小", "7", "'", "\u2028"]
 PAIRS = [{"prompt": "Who?", "response": "Me, I think."}, {"prompt": "Où?", "response": "Là."}]
@@ -244,3 +248,83 @@ def test_a_row_past_the_limit_is_refused_at_its_line(tmp_path, monkeypatch, requ
     monkeypatch.setattr(finding, "MAX_ROW", 1000)
     with pytest.raises(UserError, match="line 2: a row may have up to 1,000 characters"):
         values(saved(tmp_path / name, text))
+
+
+@pytest.mark.parametrize(
+    ("quotes", "rows"), [(True, [["c", "Wait.\nd\tNow."]]), (False, [["c", '"Wait.'], ["d", 'Now."']])]
+)
+def test_the_setting_quotes_decides_between_two_readings(tmp_path, quotes, rows):
+    path = saved(tmp_path / "a.tsv", 'prompt\tresponse\nc\t"Wait.\nd\tNow."\n')
+    cfg = FileSettings(quotes=quotes)
+    assert [list(row.value.values()) for row in rows_for(cfg, str(path))] == rows
+    assert [piece.text for piece in RawText([str(path)], [], 0.0, "response", cfg).pieces()] == [row[1] for row in rows]
+
+
+def test_one_column_keeps_its_commas_whether_or_not_they_are_quoted(tmp_path):
+    path = saved(tmp_path / "a.csv", 'question\r\nHello, you\r\n"Hello, me"\r\n"a; ""b"""\r\n')
+    assert [row["question"] for row in values(path)] == ["Hello, you", "Hello, me", 'a; "b"']
+
+
+def test_text_under_no_name_or_an_ambiguous_one_is_refused_but_an_index_is_not(tmp_path):
+    with pytest.raises(UserError, match="line 3: 'then right' stands under no name"):
+        values(saved(tmp_path / "a.csv", "question,answer,\nWhen?,At nine,\nWhere?,Left, then right\n"))
+    with pytest.raises(UserError, match="names a column twice"):
+        values(saved(tmp_path / "a.csv", "question,answer,Answer\na,b,c\n"))
+    assert values(saved(tmp_path / "a.csv", ",text,\n0,a,\n"))[0]["text"] == "a"
+
+
+def test_time_is_linear_in_the_columns(tmp_path):
+    def seconds(columns):
+        header = ",".join(f"c{number}" for number in range(columns))
+        path = saved(tmp_path / "a.csv", f"text,{header}\n" + ("a" + "," * columns + "\n") * (400_000 // columns))
+        start = time.process_time()
+        values(path)
+        return time.process_time() - start
+
+    assert seconds(20_000) < 5 * seconds(200) + 0.1
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "text"),
+    [
+        (15, "0\\%", "15%"),
+        (0.15, "0.0%_)", "15.0%"),
+        (21340001, "00000\\-0000", "02134-0001"),
+        (5551234567, "(000) 000-0000", "(555) 123-4567"),
+        (1234.5, '"$"#,##0.00', "$1,234.50"),
+        (-1234.5, "#,##0.00\\ [$€-407]", "-1,234.50 €"),
+        (-3, '_("$"* #,##0.00_);_("$"* \\(#,##0.00\\);_("$"* "-"??_);_(@_)', "$(3.00)"),
+        (0, '_("$"* #,##0.00_);_("$"* \\(#,##0.00\\);_("$"* "-"??_);_(@_)', "$-"),
+        (-2, "0.0;[Red]0.0", "2.0"),
+        (2.675, "0.00", "2.68"),
+        (2.5, "0", "3"),
+        (0.5, "#.##", ".5"),
+        (1234567, '0.0,,"M"', "1.2M"),
+        (12345, "0.00E+00", "1.23E+04"),
+        (-7, 'General" kg"', "-7 kg"),
+        (7, "@", "7"),
+        (datetime.time(9, 30), "hh:mm", "09:30"),
+        (1.5, "# ?/?", None),
+        (5, '[>3]"many";0', None),
+    ],
+)
+def test_a_number_reads_as_excel_shows_it_or_is_refused(tmp_path, value, number_format, text):
+    book = pytest.importorskip("openpyxl").Workbook()
+    book.active["A1"], book.active["A2"] = "text", value
+    book.active["A2"].number_format = number_format
+    book.save(tmp_path / "a.xlsx")
+    if text:
+        assert values(tmp_path / "a.xlsx") == [{"text": text}]
+    else:
+        with pytest.raises(UserError, match="A2 has the number format"):
+            values(tmp_path / "a.xlsx")
+
+
+def test_a_merged_cell_counts_in_each_of_its_rows(tmp_path):
+    book = pytest.importorskip("openpyxl").Workbook()
+    for row in (["Our FAQ"], ["question", "answer"], ["Open?", "9 to 5"], ["Hours?"], ["Tall?", "Yes"], [], ["Why?"]):
+        book.active.append(row)
+    for cells in ("A1:B1", "B3:B4", "A5:A6", "B5:B6"):
+        book.active.merge_cells(cells)
+    book.save(tmp_path / "a.xlsx")
+    assert [row["answer"] for row in values(tmp_path / "a.xlsx")] == ["9 to 5", "9 to 5", "Yes", ""]
