@@ -26,7 +26,10 @@ def upgrade(record: dict[str, Any], base: "Stored | None" = None, manifest: Mani
         return record
     if manifest:
         _list_files(manifest)
-    record = record | {"settings": dict.fromkeys(_ADDED_SETTINGS) | record["settings"]}
+    settings = dict.fromkeys(_ADDED_SETTINGS) | FORMER_READING | record["settings"]
+    if "quotes" not in settings and isinstance(settings["use_splits"], bool):  # neither release had `quotes`
+        settings["use_splits"] = "0.2" if settings["use_splits"] else "0.1"  # see finding.RELEASES
+    record = record | {"settings": settings}
     if base and _was_sampled(record, base):
         record["base_fingerprint"] = base.fingerprint
     return record
@@ -35,11 +38,13 @@ def upgrade(record: dict[str, Any], base: "Stored | None" = None, manifest: Mani
 def as_begun(cfg: Any) -> Any:
     """The settings with `use_splits` decided. A resumed run must see the data that it began with."""
     values = cfg.values()
-    if values.get("use_splits", False) is not None:
+    if "use_splits" not in values:
         return cfg
     resumes = "out_dir" in values and not values.get("overwrite")
     meta = files.read_if_ours(Path(cfg.out_dir).expanduser() / "training-meta.json") if resumes else {}
-    return cfg.updated(use_splits=(FORMER_READING | meta["settings"])["use_splits"] if "settings" in meta else True)
+    begun = upgrade(meta)["settings"]["use_splits"] if "settings" in meta else True
+    agrees = cfg.use_splits in (None, begun not in (False, "0.1"))
+    return cfg.updated(use_splits=begun) if agrees else cfg
 
 
 def _list_files(manifest: Manifest) -> None:

@@ -192,3 +192,18 @@ def test_the_rows_of_val_data_are_not_trained_on(tmp_path):
     cfg = RowSettings(data=str(tmp_path), val_data=str(tmp_path / "b.jsonl"))
     assert [row.value for row in rows_for(cfg, cfg.data)] == ["ours"]
     assert [row.value for row in rows_for(cfg, cfg.val_data, "validation")] == ["theirs"]
+
+
+def test_a_run_of_release_0_2_goes_on_with_the_lone_test_file_that_it_trained_on(tmp_path, text_file):
+    text = text_file.read_bytes()
+    folder = fill(tmp_path / "hub", {"book.txt": text, "test.txt": text.upper()})
+    run = TINY_RUN | {"data": folder, "max_steps": 2, "schedule": "constant"}
+    call("pretrain", **run | {"max_steps": 4}, out_dir=tmp_path / "whole", use_splits=False)
+    call("pretrain", **run, out_dir=tmp_path / "old", use_splits=False)
+    meta = files.read_json(tmp_path / "old" / "training-meta.json")
+    meta["settings"]["use_splits"] = True
+    del meta["settings"]["quotes"]
+    files.write_json(tmp_path / "old" / "training-meta.json", meta)
+    for steps in (3, 4):
+        call("pretrain", **run | {"max_steps": steps}, out_dir=tmp_path / "old")
+    assert weights_bytes(tmp_path / "old") == weights_bytes(tmp_path / "whole")
