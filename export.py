@@ -10,7 +10,6 @@ import re
 import shlex
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -20,12 +19,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from common import files, hf, hf_config, tensors
+from common import files, hf, hf_config, manifest, tensors
 from common.chat import chat
 from common.cli import launch
 from common.console import UserError, notice, progress, say
 from common.edits import reference
-from common.export import exported, llama_cpp, ollama
+from common.evals import held_out
+from common.export import llama_cpp, ollama
 from common.outcome import shell_line
 from common.settings import BaseSettings
 from common.tokenizer import WORD_PATTERN, Tokenizer
@@ -165,15 +165,13 @@ def weights(stored: hf.Stored, architecture: str) -> Iterator[tuple[str, Tensor]
             yield name, readers[name]()
 
 
-def write(stored: hf.Stored, architecture: str, quant: str, path: Path, marked: bool = False) -> None:
+def write(stored: hf.Stored, architecture: str, quant: str, path: Path) -> None:
     try:
         import gguf
     except ImportError as error:
         raise UserError("export.py needs `pip install gguf`") from error
     config, writer = stored.config, gguf.GGUFWriter(path, architecture, use_temp_file=True)
-    writer.add_name(llama_cpp.model_name(path.stem))  # `exported.is_our_gguf` knows the file by these first entries
-    if marked:
-        writer.add_bool(exported.MARK, True)
+    writer.add_name(llama_cpp.model_name(path.stem))
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if quant == "f32" else f"MOSTLY_{quant.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     describe_model(writer, config)
@@ -206,20 +204,9 @@ def _precision(name: str, tensor: Tensor, quant: str, config: ModelConfig) -> st
     return "q8_0" if quant == "q4_0" and is_head else quant  # the head suffers most; llama-quantize spares it too
 
 
-def _check_quantizer(quant: str) -> None:
-    if "_k" in quant and not shutil.which("llama-quantize"):
-        raise UserError(
-            f"quant={quant} needs llama.cpp's llama-quantize on the PATH. Install it with `brew install llama.cpp`, "
-            "`winget install llama.cpp` or `conda install -c conda-forge llama.cpp`. --quant=q4_0 needs no such program"
-        )
-
-
-def _write_k_quant(stored: hf.Stored, quant: str, path: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        whole = Path(scratch, path.name).absolute()
-        write(stored, _architecture(stored), "f16", whole, marked=True)
-        command = ["llama-quantize", str(whole), str(path.absolute()), quant.upper()]
-        result = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
+def quantize(whole: Path, quant: str, path: Path) -> None:
+    command = ["llama-quantize", str(whole.absolute()), str(path.absolute()), quant.upper()]
+    result = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
     if result.returncode:
         raise UserError(f"llama-quantize failed:\n{result.stderr.strip()[-600:]}")
 
@@ -258,32 +245,37 @@ def _check_probe(stored: hf.Stored) -> None:
         logits = reference.logits(lambda name: readers[name](), stored.config, hf.probe_ids(stored.config))
         if (logits[-2:, :16] - expected).abs().max() <= stamp["probe_tolerance"] * expected.abs().max():
             return
+    if stored.adapter:
+        raise UserError(f"{stored.top_folder} gives other logits than it did. Has its base {stored.folder} changed?")
     raise UserError(f"{stored.folder} was not trained as the stock {stored.model_type}, which llama.cpp would compute")
 
 
 def main(cfg: Settings) -> None:
     out = Path(cfg.out).expanduser()
-    if out.suffix.lower() != ".gguf" or out.is_dir():
+    if out.suffix.lower() != ".gguf":
         raise UserError(f"out={out} must name a file that ends in .gguf")
-    exported.check_free(out, exported.is_our_gguf)
-    _check_quantizer(cfg.quant)
+    if "_k" in cfg.quant and not shutil.which("llama-quantize"):
+        raise UserError(
+            "a K-quant needs llama.cpp's llama-quantize on the PATH. Install it with `brew install llama.cpp`, "
+            "`winget install llama.cpp` or `conda install -c conda-forge llama.cpp`. --quant=q4_0 needs no such program"
+        )
     stored = hf.find(cfg.init_from, t5=None, check=_architecture)
-    _architecture(stored)  # an adapter may add a window or a projector
+    architecture = _architecture(stored)  # an adapter may add a window or a projector
+    if stored.adapter and (run := held_out.run_of(cfg.init_from)):
+        advice = f"Name the earlier base as base_model_name_or_path in {stored.top_folder}/adapter_config.json"
+        held_out.check_base(run, stored._replace(adapter=None), f"{advice}, or tune again")
     _check_probe(stored)
+
     modelfile = out.with_suffix(".Modelfile")
     text = ollama.modelfile(out.name, stored.tokenizer, stored.config.seq_len, _sampling(stored))
-    exported.check_free(modelfile, lambda path: exported.is_our_modelfile(path, text))
-
-    try:
-        with files.new_files(out.parent, marker=out.name) as draft:
-            if "_k" in cfg.quant:
-                _write_k_quant(stored, cfg.quant, draft / out.name)
-            else:
-                write(stored, _architecture(stored), cfg.quant, draft / out.name)
-            files.write_text(draft / modelfile.name, exported.signed(text))
-    except OSError as error:  # of a full disk, NumPy reports only how many bytes it wrote
-        cause = error.strerror or f"the disk, or that of {tempfile.gettempdir()}, has no room for it ({error})"
-        raise OSError(f"cannot write {out}: {cause}") from error
+    with manifest.new_file(out) as draft:
+        if "_k" in cfg.quant:
+            write(stored, architecture, "f16", draft.with_suffix(".f16"))
+            quantize(draft.with_suffix(".f16"), cfg.quant, draft)
+        else:
+            write(stored, architecture, cfg.quant, draft)
+    with manifest.new_file(modelfile) as draft:
+        files.write_text(draft, text)
     say(f"wrote {out} ({cfg.quant}, {out.stat().st_size / 1e6:,.1f} MB) and {modelfile}")
     name = re.sub(r"[^a-z0-9]+", "-", out.stem.lower()).strip("-") or "model"
     say(f"To run it in llama.cpp:\n{shell_line('llama-cli', '-m', out)}")

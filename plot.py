@@ -9,9 +9,7 @@ python plot.py --schedule="sft.py config/sft.py --epochs=5"
 
 import glob
 import math
-import os
 import shlex
-import struct
 import subprocess
 import sys
 import tempfile
@@ -19,17 +17,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from common import files
+from common import manifest
 from common.cli import launch
 from common.console import UserError, notice, printable, say
 from common.evals import comparison
-from common.evals.comparison import AXES, MAIN, Curves, table  # noqa: F401  (MAIN is released under this path)
+from common.evals.comparison import AXES, Curves, read_run, table
 from common.finding import as_list
 from common.settings import ROOT, BaseSettings
 from common.tables.records import read_rows
 
 FIRST = ("loss", "val_loss", "val_bpb", "lr", "tokens_per_second")  # the panels' order
-_MAKER = "flatlm plot.py"  # written into a picture's metadata, so that a later command may replace the picture
 
 
 @dataclass(kw_only=True)
@@ -39,21 +36,6 @@ class Settings(BaseSettings):
     figures: list[str] = field(default_factory=list)  # the metrics to draw, by name; empty: all
     schedule: str | None = None  # draw the learning rate of this command, without training
     out: str = "plot.png"  # the picture to write: .png, .svg or .pdf
-
-
-def read_run(name: str) -> Curves:
-    path = Path(name, "metrics.jsonl")
-    rows = [row.value for row in read_rows(path)] if path.exists() else []
-    if rows and isinstance(rows[-1], UserError):  # the run is writing it, or was killed
-        rows.pop()
-    if broken := [row for row in rows if isinstance(row, UserError)]:
-        raise broken[0]
-    if not rows:
-        raise UserError(f"{name} is no run folder with a logged step: it has no line in metrics.jsonl")
-    meta = files.read_versioned(path.with_name("training-meta.json"))
-    settings = meta["settings"] | {"stage": meta["stage"], "data": meta["data_name"]}
-    settings = {name: value for name, value in settings.items() if name not in ("out_dir", "overwrite")}
-    return Curves(name, rows, settings, comparison.code_of(path.parent))
 
 
 def plan_run(command: str) -> Curves:
@@ -79,19 +61,6 @@ def _as_text(name: str) -> str:
 def label(name: str, number: int) -> str:
     """A run's name in the legend, or its number if Matplotlib's font, which is European only, cannot show it."""
     return _as_text(name) if max(name) < "\u0530" else f"run {number}"
-
-
-def _is_ours(path: Path) -> bool:
-    if path.is_symlink() or not path.is_file():
-        return False
-    content = path.read_bytes()
-    if _MAKER.encode() in content:
-        return True
-    # The first release left no mark. Its PNG files are known by Matplotlib's mark, 110 dpi and the sizes of `draw`.
-    if b"Software\0Matplotlib" not in content[:100] or struct.pack(">4s2I", b"pHYs", 4331, 4331) not in content[:200]:
-        return False
-    width, height = struct.unpack(">2I", content[16:24])
-    return width in (660, 924, 1386) and height % 330 in (65, 66)
 
 
 def _draw_experiment(panel: Any, group: list[Curves], x: str, figure: str, colour: str) -> Any:
@@ -126,12 +95,8 @@ def draw(runs: list[Curves], figures: list[str], x: str, path: Path) -> None:
         if figure in ("lr", "tokens_per_second"):
             panel.set_ylim(bottom=0)
     picture.legend(lines.values(), lines, loc="outside upper center", ncols=columns, frameon=False)
-    mark = {"Software" if path.suffix.lower() == ".png" else "Creator": _MAKER}
-    try:
-        with files.new_files(path.parent, marker=path.name) as draft:
-            picture.savefig(draft / path.name, dpi=110, metadata=mark)
-    except OSError as error:
-        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
+    with manifest.new_file(path) as draft:
+        picture.savefig(draft, dpi=110)
 
 
 def main(cfg: Settings) -> None:
@@ -143,8 +108,6 @@ def main(cfg: Settings) -> None:
     finished = list(map(read_run, names))
     if out.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"out={out} must end in .png, .svg or .pdf")
-    if os.path.lexists(out) and not _is_ours(out):
-        raise UserError(f"{out} exists, and plot.py did not draw it. Choose another --out, or remove it")
     if cfg.schedule and cfg.x == "seconds":
         raise UserError("a run to come has no seconds yet: use --x=step or --x=tokens")
     planned = [plan_run(cfg.schedule)] if cfg.schedule else []

@@ -1,5 +1,5 @@
 # PPO on grade-school mathematics, for one GPU. Give GSM8K's training file as --data=...
-from common.evals.tasks import is_right
+from common.evals.questions import is_right
 
 init_from = "Qwen/Qwen2.5-0.5B-Instruct"
 out_dir = "out/ppo-gsm8k"

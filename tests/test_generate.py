@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 
 from common import sampling
 from common.console import UserError
+from common.inference import answers
+from common.inference.loaded import Loaded
 from common.settings import SamplingSettings
 from common.tokenizer import Tokenizer
 from model import KVCache, Transformer
@@ -126,3 +128,41 @@ def test_ctrl_c_at_the_prompt_drops_only_the_line(chat_run, monkeypatch, capsys)
 def test_chat_on_a_base_model_is_refused(base_run):
     with pytest.raises(UserError, match="not trained to chat"):
         call("generate", init_from=base_run, chat=True)
+
+
+def test_flags_that_cannot_be_honoured_are_refused(chat_run, text_file):
+    for settings, message in [
+        ({"chat": True, "num_samples": 2}, "takes no prompts, out or num_samples"),
+        ({"raw": True, "system": "Be brief."}, "takes no --system"),
+        ({"prompts": text_file}, "answers those in it"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            call("generate", init_from=chat_run, **settings)
+
+
+def test_a_cut_reply_is_marked_in_the_terminal(chat_run, capsys):
+    for tokens, is_cut in ((1, True), (20, False)):
+        call("generate", init_from=chat_run, prompt="a dog", temperature=0, max_new_tokens=tokens)
+        assert ("cut off" in capsys.readouterr().err) == is_cut
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_loaded_model_is_the_plain_one_and_keeps_its_system_prompt(chat_run, dtype):
+    lm = Loaded(str(chat_run), "cpu", dtype, None)
+    assert type(lm.model) is Transformer and "forward" not in vars(lm.model)
+    ids = torch.tensor([lm.tokenizer.encode("the cat sees a bird.")])
+    assert lm.model(ids[:, :-1], ids[:, 1:])[0].isfinite().all()
+    system = lm.tokenizer.system
+    lm.generate("a dog", system="Be brief.", max_new_tokens=1)
+    assert lm.tokenizer.system == system and lm.generate("a dog", temperature=0) == ["the sea!"]
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved(chat_run, monkeypatch):
+    def complete(model, tokenizer, prompts, *rest):
+        if len(prompts) > 2:
+            raise torch.OutOfMemoryError
+        return sampling.complete(model, tokenizer, prompts, *rest)
+
+    monkeypatch.setattr(answers, "complete", complete)
+    lm = Loaded(str(chat_run), "cpu", None, None)
+    assert lm.generate(["a dog likes", "the cat"] * 3, temperature=0) == ["the sea!", "a bird."] * 3

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from common import vocabulary
 from common.console import UserError
-from common.evals import tasks
+from common.evals import questions
 from common.parallel import World
 from common.tables import id_rows
 from common.tables.records import Row
@@ -129,4 +129,4 @@ def test_nanogpts_characters_are_read_without_unpickling(tmp_path, monkeypatch):
 def test_hellaswag_is_asked_as_the_harness_asks():
     row = {"activity_label": "Baking", "ctx_a": "[header] Make bread [title] Mix it.", "ctx_b": "then she"}
     row |= {"endings": ["waits.", "[step] flies  off."], "label": "1"}
-    assert tasks.choice(Row("row", row)) == ("Baking: Make bread. Mix it. Then she", ["waits.", " flies off."], 1)
+    assert questions.choice(Row("row", row)) == ("Baking: Make bread. Mix it. Then she", ["waits.", " flies off."], 1)

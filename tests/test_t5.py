@@ -114,7 +114,7 @@ def test_it_learns_and_eval_scores_as_sacrebleu_does(translator, tmp_path, capsy
     call("eval", init_from=translator, data=data, out=tmp_path / "out.jsonl", micro_batch_size=1, num_beams=2)
     scores, outputs = (
         last_json(capsys),
-        [json.loads(x)["output"] for x in (tmp_path / "out.jsonl").read_text().splitlines()],
+        [json.loads(x)["completion"] for x in (tmp_path / "out.jsonl").read_text().splitlines()],
     )
     expected = sacrebleu.corpus_bleu(outputs, [["猫看狗鸟", "鸟爱海狗"], ["猫看狗海狗", None]], tokenize="char")
     assert (scores["bleu"], scores["sources"]) == (pytest.approx(expected.score), 2) and expected.score > 0

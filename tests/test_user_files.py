@@ -141,23 +141,27 @@ def test_scattered_files_survive_preparing_exporting_and_plotting(tmp_path, text
         assert_intact(written)
 
 
-@pytest.mark.parametrize("name", ["model.gguf", "model.Modelfile", "plot.png", "rates.jsonl"])
-def test_an_output_does_not_replace_a_file_of_the_users(tmp_path, base_run, text_file, name):
+@pytest.mark.parametrize("name", ["model.gguf", "model.Modelfile", "plot.png"])
+def test_an_output_does_not_replace_a_file_of_the_users(tmp_path, base_run, name):
     (tmp_path / name).write_text("mine")
-    with pytest.raises(UserError, match=f"{name} exists"):
-        call("export", init_from=base_run, out=tmp_path / "model.gguf")
-        call("plot", runs=base_run, out=tmp_path / "plot.png", figures="loss")
+    call("export", init_from=base_run, out=tmp_path / "model.gguf")
+    call("plot", runs=base_run, out=tmp_path / "plot.png", figures="loss")
+    assert (tmp_path / "replaced-1" / name).read_text() == "mine"
+
+
+def test_a_rates_file_does_not_replace_a_file_of_the_users(tmp_path, text_file):
+    (tmp_path / "rates.jsonl").write_text("mine")
+    with pytest.raises(UserError, match="rates.jsonl exists"):
         call("pretrain", **SHORT, data=text_file, dry_run=True, rates_file=tmp_path / "rates.jsonl")
-    assert (tmp_path / name).read_text() == "mine"
+    assert (tmp_path / "rates.jsonl").read_text() == "mine"
 
 
 def test_an_edited_modelfile_is_kept(tmp_path, base_run):
     call("export", init_from=base_run, out=tmp_path / "a.gguf")
     edited = "PARAMETER seed 1\n" + (tmp_path / "a.Modelfile").read_text()
     (tmp_path / "a.Modelfile").write_text(edited)
-    with pytest.raises(UserError, match="is not as export.py wrote it"):
-        call("export", init_from=base_run, out=tmp_path / "a.gguf")
-    assert (tmp_path / "a.Modelfile").read_text() == edited
+    call("export", init_from=base_run, out=tmp_path / "a.gguf")
+    assert [path.read_text() for path in tmp_path.glob("replaced-*/*")] == [edited]
 
 
 def test_another_tools_token_files_are_moved_aside(tmp_path, text_file):

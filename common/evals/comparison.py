@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common import files
+from common.console import UserError
+from common.tables.records import read_rows
 
 AXES = ("step", "tokens", "seconds")
 MAIN = ("data", "init_from", "vocab_size", "dim", "n_layer", "seq_len", "batch_size", "optimizer", "schedule")
@@ -28,10 +30,25 @@ class Curves(NamedTuple):
         return [(row[x], row[figure]) for row in self.rows if row.get(figure) is not None]
 
 
-def code_of(folder: Path) -> dict[str, str] | None:
+def read_run(name: str) -> Curves:
+    path = Path(name, "metrics.jsonl")
+    rows = [row.value for row in read_rows(path)] if path.exists() else []
+    if rows and isinstance(rows[-1], UserError):  # the run is writing it, or was killed
+        rows.pop()
+    if broken := [row for row in rows if isinstance(row, UserError)]:
+        raise broken[0]
+    if not rows:
+        raise UserError(f"{name} is no run folder with a logged step: it has no line in metrics.jsonl")
+    meta = files.read_versioned(path.with_name("training-meta.json"))
+    settings = meta["settings"] | {"stage": meta["stage"], "data": meta["data_name"]}
+    settings = {name: value for name, value in settings.items() if name not in ("out_dir", "overwrite")}
+    return Curves(name, rows, settings, _code_of(path.parent))
+
+
+def _code_of(folder: Path) -> dict[str, str] | None:
     """A digest of each file in a run's copy of the code. Configs are left out, since their settings are compared."""
     source = max(folder.glob("source/resumed-*"), default=folder / "source")
-    paths = [*source.glob("*.py"), *source.glob("common/*.py")]
+    paths = [*source.glob("*.py"), *source.glob("common/**/*.py")]
     return {path.relative_to(source).as_posix(): files.file_digest(path) for path in paths} or None
 
 
@@ -86,7 +103,7 @@ def p_value(first: Sequence[float], second: Sequence[float]) -> float:
     return float(density[angles > observed_angle].sum() / density.sum())
 
 
-def _finals(group: list[Curves], figure: str) -> list[float]:
+def finals(group: list[Curves], figure: str) -> list[float]:
     return [points[-1][1] for run in group if (points := run.points("step", figure))]
 
 
@@ -109,7 +126,7 @@ def _mean_and_spread(values: list[float]) -> Any:
     return f"{_cell(statistics.fmean(values))} ± {_cell(deviation)}"
 
 
-def _verdict(values: list[float], baseline: list[float]) -> str:
+def verdict(values: list[float], baseline: list[float]) -> str:
     if not values or not baseline:
         return ""
     difference = f"{statistics.fmean(values) - statistics.fmean(baseline):+.3g}"
@@ -145,10 +162,10 @@ def table(runs: list[Curves], figures: list[str]) -> str:
     if any(group[0].code != first[0].code for group in others):
         rows.append(["code", "", *(_code_change(group[0].code, first[0].code) for group in others)])
     for figure in (*AXES, *figures):
-        kind, values_of = ("median", _medians) if figure in _SPEEDS else ("final", _finals)
+        kind, values_of = ("median", _medians) if figure in _SPEEDS else ("final", finals)
         rows.append([f"{kind} {figure}", *(_mean_and_spread(values_of(group, figure)) for group in groups)])
         if figure.startswith("val_") and others and len(groups) < len(runs):
-            verdicts = (_verdict(_finals(group, figure), _finals(first, figure)) for group in others)
+            verdicts = (verdict(finals(group, figure), finals(first, figure)) for group in others)
             rows.append([f"{figure} against the first", "", *verdicts])
     header = [["", *map(name_of, groups)], ["---"] * (len(groups) + 1)]
     return "\n".join(f"| {' | '.join(map(_cell, row))} |" for row in header + rows)

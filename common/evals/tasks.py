@@ -1,151 +1,376 @@
-"""Benchmark rows, in their common layouts, as questions. Prompts and scores follow lm-evaluation-harness."""
+"""What eval.py can measure. Each task is a method of `Evaluation`, which fills the report."""
 
+import itertools
 import math
-import re
-import statistics
-import unicodedata
-from decimal import Decimal
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from common.chat.conversations import PROMPTS, RESPONSES, TURNS, Conversation, FieldSettings, lowered, parse
-from common.console import UserError
-from common.finding import valid_text
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.chat import chat, conversations
+from common.chat.conversations import Conversation, FieldSettings, lowered
+from common.chat.examples import Examples, ExampleSettings, Pairs, Tally
+from common.console import UserError, notice, progress
+from common.evals import held_out, questions
+from common.evals.report import Report
+from common.inference import bulk, translation
+from common.inference.answers import Answerer, add_gallery, asking
+from common.inference.text_pairs import read_pairs
+from common.parallel import World
+from common.rl import rewards
+from common.settings import SourceSettings
+from common.sources import are_ids, open_sources
+from common.tables import id_rows
 from common.tables.records import Row
+from common.tables.rows import name_of, rows_for
 from common.tokenizer import Tokenizer
+from dataset import Windows
+from model import IGNORE, nll
+from model_t5 import T5
 
-_NUMBER = re.compile(r"(?:(?<![\d)])-)?(?:\d[\d,]*(?:\.\d+)?|(?<![\w.])\.\d+)")
-
-
-class Question(NamedTuple):
-    prompt: str
-    options: list[str]  # for a last word, only the right one
-    gold: int = 0
-
-
-def detect(row: Row, text_field: str) -> str:
-    """The task that a row's fields suggest."""
-    fields = lowered(row.fields()) if not isinstance(row.value, str | list) else {}
-    if isinstance(row.value, str) or text_field.lower() in fields:
-        return "text"
-    if fields.keys() & {"choices", "sol1", "endings"}:
-        return "choice"
-    if "continuation" in fields:
-        return "last_word"
-    if fields.keys() >= {"chosen", "rejected"} and not fields.keys() & RESPONSES:
-        return "preference"
-    if "####" in str(fields.get("answer")):
-        return "exact"
-    is_pair = fields.keys() & PROMPTS and fields.keys() & RESPONSES
-    return "chat" if isinstance(row.value, list) or fields.keys() & TURNS or is_pair else "text"
+BATCH_TOKENS = 2048
+_CHUNK = 256  # sequences that are sorted by length together
+_Sequence = tuple[np.ndarray, np.ndarray]  # inputs, and their targets with IGNORE where nothing is scored
+# Settings that change a score, with the tasks that can honour them.
+_WRITING = ("chat", "exact", "bleu")
+_TASKS_OF = dict.fromkeys(["system", "chat_template", "template_args"], ("chat", "exact", "preference"))
+_TASKS_OF |= {"metrics": _WRITING, "tools": _WRITING, "limit": (*_WRITING, "ids", "preference", "choice", "last_word")}
 
 
-def _text(row: Row, *names: str) -> str:
-    fields = lowered(row.fields())
-    value = next((fields[name] for name in names if name in fields), None)
-    if not isinstance(value, str | int | float) or not str(value).strip():
-        raise row.error(f"expected text in {' or '.join(names)}")
-    return valid_text(str(value), row.where)
+class _Scored(NamedTuple):
+    """Sums over a sequence's targets and, where rows are shown, its texts."""
+
+    nats: float
+    tokens: int
+    hits: int  # targets that are the likeliest token
+    text_nats: float  # without control tokens, which stand for no text
+    size: int  # in bytes
+    texts: list[str]  # the prompt, the targets, and the likeliest tokens in their places
 
 
-def choice(row: Row) -> Question:
-    """A question from the fields query, choices and gold, or from ARC's, PIQA's or HellaSwag's own fields."""
-    fields = lowered(row.fields())
-    if "endings" in fields:
-        return _hellaswag(row, fields)
-    options: Any = [fields.get("sol1"), fields.get("sol2")] if "sol1" in fields else fields.get("choices")
-    gold = _text(row, "gold", "answerkey", "label", "answer").strip()
-    labels: list[str] = []
-    if isinstance(options, dict):
-        options, labels = options.get("text"), [str(label) for label in options.get("label", [])]
-    if not isinstance(options, list) or len(options) < 2 or not all(isinstance(o, str) and o for o in options):
-        raise row.error("choices must be a list of two or more texts")
-    if not labels and fields.get("answer") in options:  # the answer is spelt out
-        if gold.isdecimal() and int(gold) < len(options) and options[int(gold)] != gold:
-            raise UserError(f"{row.where}: is '{gold}' an option or its number? Give the number, from 0, as gold")
-        labels = [option.strip() for option in options] if len(gold) > 1 or gold.isdecimal() else []
-    labels = labels or [str(i) if gold.isdecimal() else chr(ord("A") + i) for i in range(len(options))]
-    if gold not in labels:
-        raise UserError(f"{row.where}: the right answer '{gold}' is none of {', '.join(labels)}")
-    question = _text(row, "query", "question", "goal").removeprefix("Question: ").removesuffix("\nAnswer:")
-    return Question(f"Question: {question.removesuffix(chr(10))}\nAnswer:", options, labels.index(gold))
+def choose(cfg: Any, model: Any) -> str:
+    """The task that the settings, the model or the first row ask for."""
+    task = cfg.task
+    if task == "auto":
+        if isinstance(model, T5):
+            task = "bleu"
+        elif cfg.metrics:
+            task = "exact"
+        elif cfg.messages_field or cfg.prompt_field or cfg.response_field:
+            task = "chat"
+        elif not callable(cfg.data) and are_ids(cfg, "test"):
+            task = "ids"
+        else:
+            first = held_out.first_row(cfg)
+            task = questions.detect(first, cfg.text_field) if first else "text"
+    if isinstance(model, T5) != (task == "bleu") or (cfg.num_beams > 1 and task != "bleu"):
+        raise UserError("a T5 is scored by task=bleu, and only a T5 takes that task and num_beams")
+    for name, able in _TASKS_OF.items():
+        if getattr(cfg, name) and task not in able:
+            raise UserError(f"task={task} has no use for {name}, which is for {', '.join(able)}")
+    return task
 
 
-def _hellaswag(row: Row, fields: dict[str, Any]) -> Question:
-    """The activity and a context, which an ending continues. WikiHow's markup in brackets is left out."""
-
-    def cleaned(text: str) -> str:
-        text = text.strip().replace(" [title]", ". ")
-        return re.sub(r"\[.*?\]", "", text).replace("  ", " ")
-
-    endings = fields["endings"]
-    if not isinstance(endings, list) or len(endings) < 2 or not all(isinstance(e, str) and e for e in endings):
-        raise row.error("endings must be a list of two or more texts")
-    label = str(fields.get("label")).strip()
-    if label not in map(str, range(len(endings))):
-        raise row.error("label must be the right ending's number. HellaSwag's test split has none: use validation")
-    context = f"{_text(row, 'ctx_a')} {str(fields.get('ctx_b') or '').capitalize()}"
-    return Question(cleaned(f"{_text(row, 'activity_label')}: {context}"), list(map(cleaned, endings)), int(label))
+def _sequence(ids: np.ndarray, weights: np.ndarray) -> _Sequence:
+    return ids[:-1], np.where(weights[1:] > 0, ids[1:].astype(np.int64), IGNORE)
 
 
-def last_word(row: Row) -> Question:
-    """A question from the fields context and continuation, or from a text whose last word is asked for."""
-    if "continuation" in lowered(row.fields()):
-        return Question(_text(row, "context"), [_text(row, "continuation").lstrip(" ")])
-    context, _, word = _text(row, "text").rpartition(" ")
-    return Question(context, [word])
+def _nll_and_likeliest(logits: Tensor, *others: Tensor) -> Tensor:
+    return torch.stack([nll(logits, *others), logits.argmax(dim=-1)], dim=1)
 
 
-def exact(row: Row, cfg: FieldSettings) -> tuple[Conversation, str]:
-    """What is asked, and the answer. Of a worked answer, as in GSM8K, only what follows #### counts."""
-    conversation = parse(row, cfg)
-    reply = conversation.messages.pop() if len(conversation.messages) > 1 else {"role": None, "content": ""}
-    answer = final_answer(str(reply["content"]))
-    if reply["role"] != "assistant" or not answer or not conversation.messages[-1]["content"].strip():
-        raise row.error("expected a question and its answer")
-    return conversation, answer
+@dataclass
+class Evaluation:
+    cfg: Any  # eval.py's settings
+    world: World
+    model: Any
+    tokenizer: Tokenizer
+    report: Report
+    is_base: bool  # a comparison's base model, which reads just the texts if it has no chat tokens
 
+    def __post_init__(self) -> None:
+        if self.cfg.seq_len and "seq_len" in self.cfg.given:
+            self.model.config.seq_len = self.cfg.seq_len  # so that it also holds where the model writes
+        self.seq_len = self.cfg.seq_len or self.model.config.seq_len
+        self.scores = self.report.scores
+        self.shows_rows = self.cfg.out or self.cfg.compare
 
-def final_answer(text: str) -> str:
-    """The text after any <think> block, and after a #### on its last line. On other lines, #### is a heading."""
-    text = _after_thinking(text).strip()
-    _, marked, after = text.rpartition("####")
-    return after.strip() if marked and "\n" not in after.strip() else text
+    def text(self) -> None:
+        cfg, seq_len = self.cfg, self.cfg.seq_len or min(self.seq_len, 2048)
+        if callable(cfg.data):
+            raise UserError(f"the rows of {name_of(cfg.data)} are no conversations or questions. Text must be in files")
+        if self.scores["data"] == held_out.HELD_OUT:
+            spans = [span for part in held_out.corpus(cfg, self.tokenizer).val.values() for span in part.spans]
+        else:
+            settings = SourceSettings(data=cfg.data, val_fraction=0).updated(**cfg.values())
+            (source,), _ = open_sources(settings, self.tokenizer, "test")
+            validated = {span.path.parent for span in source.val}
+            spans = source.val + [span for span in source.train if span.path.parent not in validated]
+        windows = Windows(spans, seq_len, self.tokenizer, tails=True)
+        if not windows:
+            raise UserError(f"{name_of(cfg.data)} is too short to score: it has {windows.tokens} tokens for that")
+        rows = (row for index in range(len(windows)) for row in windows.read([index]))
+        found = self._losses(((row[:-1], row[1:]) for row in rows), len(windows), "window")
+        self.scores["seq_len"] = seq_len
+        if size := sum(found.size):
+            self.report.mean("bpb", np.array(found.text_nats) / math.log(2), found.size)
+            self.scores["bytes"] = size
 
+    def ids(self) -> None:
+        """`accuracy` is the fraction of labels predicted right, and `row_accuracy` that of rows without a mistake."""
+        cfg = self.cfg
+        if self.scores["data"] == held_out.HELD_OUT:
+            (held,) = held_out.corpus(cfg, self.tokenizer).val.values()
+            table, indices = held.table, held.indices[: cfg.limit]
+        else:
+            table = id_rows.read(cfg, cfg.data, "test", self.tokenizer.size, self.seq_len, cfg.limit)
+            indices = range(len(table))
+            notice(table.report())
+        places = (slice(*table.ends[index : index + 2]) for index in indices)
+        found = self._losses(((table.inputs[one], table.targets[one]) for one in places), len(indices), "row")
+        self.report.mean("accuracy", found.hits, found.tokens)
+        self.report.mean("row_accuracy", np.equal(found.hits, found.tokens))
+        self.scores["rows"] = len(indices)
 
-def _after_thinking(text: str) -> str:
-    """The text after the last <think> block. A block that was cut off holds no answer."""
-    return text.rpartition("</think>")[2].partition("<think>")[0]
+    def _losses(self, sequences: Iterable[_Sequence], count: int, unit: str) -> Any:
+        """Report the loss of each sequence, and of all. Returns a `_Scored` whose fields are columns."""
+        scored = self._score(sequences, count)
+        for number, one in enumerate(scored if self.shows_rows else [], start=1):
+            self.report.add(f"{unit} {number}", *one.texts, one.nats / one.tokens)
+        found: Any = _Scored._make(zip(*scored, strict=True))
+        self.report.mean("loss", found.nats, found.tokens)
+        self.scores["tokens"] = sum(found.tokens)
+        return found
 
+    def chat(self) -> None:
+        """The loss on replies. Where rows are shown, the model also writes each last reply itself."""
+        rows, examples, scored = self._examples(Examples, chat.for_training(self.tokenizer, self.cfg))
+        numbers, owners = np.unique(examples.row_numbers, return_inverse=True)  # a row may give several examples
+        nats = np.bincount(owners, [one.nats for one in scored])
+        counts = np.bincount(owners, [one.tokens for one in scored])
+        self.report.mean("loss", nats, counts)
+        self.scores |= {"rows": len(numbers), "tokens": int(counts.sum())}
+        if self.shows_rows or self.cfg.metrics:
+            self._answer([rows[number] for number in numbers], needs_answers=False)
+            losses = {rows[number].where: loss for number, loss in zip(numbers, nats / counts, strict=True)}
+            for shown in self.report.rows:
+                shown["loss"] = losses[shown["row"]]
 
-def continuation_ids(tokenizer: Tokenizer, context: str, option: str) -> tuple[list[int], int]:
-    """The ids of a context with an option after it, and how many belong to the context."""
-    prefix = tokenizer.prefix if context.strip() else tokenizer.prefix or [tokenizer.eos_id]
-    ids = prefix + tokenizer.encode(f"{context} {option}")
-    return ids, min(len(ids) - 1, len(prefix) + len(tokenizer.encode(context.rstrip())))
+    def preference(self) -> None:
+        """`margin` is log P(chosen) - log P(rejected). A pair is right if its chosen reply is likelier per token."""
+        rows, pairs, scored = self._examples(Pairs, chat.format_of(self.tokenizer, self.cfg))
+        right, margins = [], []
+        for number, chosen, rejected in zip(pairs.row_numbers, scored[::2], scored[1::2], strict=True):
+            lead = rejected.nats / rejected.tokens - chosen.nats / chosen.tokens
+            right.append(0.5 if abs(lead) < 1e-6 else float(lead > 0))  # a tie is neither won nor lost
+            margins.append(rejected.nats - chosen.nats)
+            if self.shows_rows:
+                preferred = chosen if right[-1] else rejected
+                self.report.add(rows[number].where, *chosen.texts[:2], preferred.texts[1], right[-1])
+        self.report.mean("accuracy", right)
+        self.report.mean("margin", margins)
+        self.scores["rows"] = len(pairs)
 
+    def _examples(self, kind: type[Examples], talk: Any) -> tuple[list[Row], Examples, list[_Scored]]:
+        cfg, rows = self.cfg, self._rows()
+        if max(talk.marker_ids) >= self.model.config.vocab_size:
+            if not self.is_base:
+                raise UserError(f"{cfg.init_from} has no chat tokens. Run sft.py on it first")
+            talk = chat.format_of(self.tokenizer)
+        add_gallery(talk, self.model, cfg)
+        fields = {name: getattr(cfg, name) for name in FieldSettings().values()}
+        examples = kind(iter(rows), name_of(cfg.data), talk, ExampleSettings(**fields, seq_len=self.seq_len))
+        self._count(examples.tally)
+        if talk.gallery:
+            self.model.features = talk.gallery.features(self.world.device, cfg.cache_dir)
+        sequences = (_sequence(*side) for index in range(len(examples)) for side in examples[index])
+        return rows, examples, self._score(sequences, len(examples.lengths), talk)
 
-def is_right(completion: str, answer: str) -> bool:
-    """A number is right if it is the first after ####, or else the last one written.
+    def choice(self) -> None:
+        """The likeliest option is the answer; for accuracy_norm, the likeliest per character."""
+        right_norm = []
+        for row, (prompt, options, gold), scored in self._options(questions.choice):
+            losses = np.array([one.nats for one in scored])
+            right_norm.append((losses / list(map(len, options))).argmin() == gold)
+            self.report.add(row.where, prompt, options[gold], options[losses.argmin()], float(losses.argmin() == gold))
+        self.report.mean("accuracy", [shown["score"] for shown in self.report.rows])
+        self.report.mean("accuracy_norm", right_norm)
 
-    Other text must be the completion's first lines, apart from letter case, spacing and a final full stop.
-    """
-    completion, answer = _after_thinking(completion), _after_thinking(answer).strip()
-    if "\nQuestion:" not in answer:
-        completion = completion.partition("\nQuestion:")[0]  # a base model goes on to ask itself the next
-    before, marked, after = completion.partition("####")
-    if not _NUMBER.fullmatch(answer):
-        wanted = _lines(answer)
-        written = after if marked and "####" not in answer else completion
-        return _lines(written)[: len(wanted) or None] == wanted
-    numbers = _NUMBER.findall(after)[:1] or _NUMBER.findall(before)[-1:]
-    return any(Decimal(number.replace(",", "")) == Decimal(answer.replace(",", "")) for number in numbers)
+    def last_word(self) -> None:
+        """Right if greedy decoding would write the word."""
+        for row, (prompt, (word,), _), (one,) in self._options(questions.last_word):
+            likeliest = "".join(one.texts[2:]).strip()
+            self.report.add(row.where, prompt, word, likeliest, float(one.hits == one.tokens), loss=one.nats)
+        self.report.mean("accuracy", [shown["score"] for shown in self.report.rows])
+        self.report.mean("word_loss", [shown["loss"] for shown in self.report.rows])
+        self.scores["perplexity"] = math.exp(min(700, self.scores["word_loss"]))
 
+    def _options(self, parse: Any) -> Iterator[tuple[Row, questions.Question, list[_Scored]]]:
+        """Each row with its question, and the score of each option after the prompt."""
+        asked, sequences, tally = [], [], Tally()
+        for row in self._rows():
+            fields = lowered(row.value) if isinstance(row.value, dict) else {}
+            if self.cfg.image_field != "" and (fields.get("image") or fields.get("images")):
+                raise row.error("only task=exact and task=chat show pictures. --image_field= leaves them out")
+            with tally.reading(self.cfg.skip_bad_rows):
+                question = parse(row)
+                sequences += [self._continued(question.prompt, one, row, tally) for one in question.options]
+                asked.append((row, question))
+        self._count(tally, len(asked))
+        scored = iter(self._score(sequences, len(sequences)))
+        return ((row, question, [next(scored) for _ in question.options]) for row, question in asked)
 
-def _lines(text: str) -> list[str]:
-    lines = unicodedata.normalize("NFC", text).casefold().splitlines()
-    return [" ".join(line.split()).rstrip(". ") for line in lines if line.strip()]
+    def _continued(self, context: str, option: str, row: Row, tally: Tally) -> _Sequence:
+        """A context with an option after it. As in lm-evaluation-harness, a long one loses its start."""
+        tokenizer = self.tokenizer
+        prefix = tokenizer.prefix if context.strip() else tokenizer.prefix or [tokenizer.eos_id]
+        ids = np.array(prefix + tokenizer.encode(f"{context} {option}"))
+        start = min(len(ids) - 1, len(prefix) + len(tokenizer.encode(context.rstrip())))
+        if len(ids) > self.seq_len + 1:
+            tally.note(f"truncated to seq_len={self.seq_len}", row.where)
+        kept = slice(-self.seq_len - 1, None)
+        return _sequence(ids[kept], np.arange(len(ids))[kept] >= start)
 
+    def exact(self) -> None:
+        """The model writes an answer, which is compared with the row's or given to the user's metric."""
+        self._answer(self._rows(), needs_answers=not self.cfg.metrics)
 
-def mean_and_error(name: str, values: list[float]) -> dict[str, float | None]:
-    error = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
-    return {name: statistics.fmean(values), f"{name}_stderr": error}
+    def _answer(self, rows: list[Row], needs_answers: bool) -> None:
+        cfg, world = self.cfg, self.world
+        lm = Answerer(self.model, self.tokenizer, world, cfg, cfg.micro_batch_size or 32)
+        run = held_out.run_of(cfg.init_from)
+        # A base model that learnt from rewards saw its prompts bare. Any other is asked as lm-evaluation-harness asks.
+        is_framed = not (lm.chat or (run and run.stage in ("grpo", "ppo")))
+        asked, prompts, tally = [], [], Tally()
+        for row in rows:
+            with tally.reading(cfg.skip_bad_rows):
+                conversation, expected = self._question(row, lm, needs_answers)
+                with row.named_in_errors():
+                    ids = lm.encode(conversation)
+                    if is_framed:
+                        ids = lm.encode(asking(f"Question: {conversation.messages[-1]['content']}\nAnswer:"))
+                if len(ids) > self.model.config.seq_len:
+                    tally.note(f"truncated to the context of {self.model.config.seq_len} tokens", row.where)
+                prompts.append(ids)
+                asked.append((row, conversation.messages, expected))
+        self._count(tally, len(asked))
+        lm.see_pictures()
+
+        answers = self._in_order(range(len(prompts)), lambda mine: lm.answer([prompts[index] for index in mine]))
+        for (row, turns, expected), answer in zip(asked, answers, strict=True):
+            score = float(questions.is_right(answer.text, expected)) if expected else None
+            more = {"stopped": answer.stopped, "truncated": answer.truncated}
+            more |= {"conversation": turns + answer.turns} if cfg.tools else {}
+            prompt = turns if len(turns) > 1 else turns[0]["content"]
+            self.report.add(row.where, prompt, expected, answer.text, score, **more)
+        if judged := [shown["score"] for shown in self.report.rows if shown["expected"]]:
+            self.report.mean("accuracy", judged)
+        self.scores["stopped"] = sum(answer.stopped for answer in answers) / len(answers)
+        if cfg.metrics:
+            given, others = zip(*(conversations.split_prompt(row, cfg) for row, _, _ in asked), strict=True)
+            columns = {name: [row.get(name) for row in others] for name in set().union(*others)}
+            if cfg.tools:
+                columns["conversation"] = [shown["conversation"] for shown in self.report.rows]
+            self._apply_metric(list(given), columns)
+
+    def _question(self, row: Row, lm: Answerer, needs_answer: bool) -> tuple[Conversation, str | None]:
+        """What is asked, and the expected answer. Of a worked answer, as in GSM8K, only what follows #### counts."""
+        try:
+            whole = conversations.parse(conversations.split_transcripts(row, self.cfg), self.cfg)
+            last = max((number for number, turn in enumerate(whole.messages) if turn["role"] == "assistant"), default=0)
+            expected = last and questions.final_answer(whole.messages[last]["content"])
+            if needs_answer and not (expected and whole.messages[last - 1]["content"].strip()):
+                raise row.error("expected a question and its answer")
+            return whole._replace(messages=whole.messages[: last or None]), expected or None
+        except UserError:  # the row may lack a reply, which a metric does not need. Any other fault is raised again
+            if needs_answer:
+                raise
+            return bulk.conversation_of(row, self.cfg, lm), None
+
+    def bleu(self) -> None:
+        """Rows with the same source are its references."""
+        cfg, tally = self.cfg, Tally()
+        references: dict[str, list[str]] = {}
+        places: dict[str, str] = {}
+        pairs = read_pairs(cfg.data, cfg, tally, cfg.encoding, cfg.split("test"))
+        for where, source, target in itertools.islice(pairs, cfg.limit):
+            with Row(where, [source, target]).named_in_errors():  # an alphabet may lack a character
+                if max(len(self.tokenizer.encode(text)) for text in (source, target)) >= self.seq_len:
+                    tally.note(f"truncated to seq_len={self.seq_len}", where)
+            references.setdefault(source, []).append(target)
+            places.setdefault(source, where)
+        self._count(tally, len(references))
+        rows = cfg.micro_batch_size or 32
+        scores, outputs = translation.evaluate(self.model, self.tokenizer, references, cfg, rows, self.world)
+        self.scores |= scores | {"stopped": sum(one.stopped for one in outputs) / len(outputs)}
+        bleu = translation.load_bleu()(tokenize=scores["bleu_tokenize"], effective_order=True)
+        for (source, targets), one in zip(references.items(), outputs, strict=True):
+            score, more = bleu.sentence_score(one.text, targets).score, {"stopped": one.stopped, "references": targets}
+            self.report.add(places[source], source, targets[0], one.text, score, **more)
+        if cfg.metrics:
+            self._apply_metric(list(references), {"references": list(references.values())})
+
+    def _apply_metric(self, prompts: list[Any], columns: dict[str, list]) -> None:
+        """Score the report's rows by the user's functions. Only the main process calls them, with all rows."""
+        cfg, world = self.cfg, self.world
+        texts = [shown["completion"] for shown in self.report.rows]
+        if cfg.metric:  # a reward gets the thinking too, as it does in training
+            texts = list(map(questions.after_thinking, texts))
+        mine = prompts if world.is_main else []
+        functions = rewards.by_name(cfg.metrics).values()
+        parts = [rewards.call(function, "metric", mine, texts, columns, world) for function in functions]
+        weights = rewards.weights_of(cfg.metrics, None if cfg.metric else cfg.reward_weights)
+        scores = np.dot(weights, world.broadcast(parts))
+        self.report.mean("metric", scores)
+        for shown, score in zip(self.report.rows, scores, strict=True):
+            shown["score"] = score
+
+    def _rows(self) -> list[Row]:
+        if not (rows := list(itertools.islice(rows_for(self.cfg, self.cfg.data, "test"), self.cfg.limit))):
+            raise UserError(f"{name_of(self.cfg.data)} has no rows")
+        return rows
+
+    def _count(self, tally: Tally, rows: int | None = None) -> None:
+        """Rows that were cut or left out are part of the result."""
+        account = tally.report(name_of(self.cfg.data))
+        if rows == 0:
+            raise UserError(f"no row can be scored.\n{account}")
+        if tally.notes or not self.scores.get("rows"):  # a chat's rows are read twice
+            notice(account)
+        self.scores["rows"] = rows
+        for kind in ("truncated", "dropped"):
+            count = sum(number for what, number in tally.notes.items() if what.startswith(kind))
+            self.scores[kind] = max(count, self.scores.get(kind, 0))
+
+    def _in_order(self, indices: Any, work: Any) -> list:
+        """A result for each of the numbers from 0 in `indices`. Processes share the work, and all get the results."""
+        mine = indices[self.world.rank :: self.world.size]
+        return [result for _, result in sorted(self.world.gather(list(zip(mine, work(mine), strict=True))))]
+
+    def _score(self, sequences: Iterable[_Sequence], count: int, decoder: Any = None) -> list[_Scored]:
+        """Every likelihood comes from here. Rows are padded on the right, where no token sees it."""
+        decode = (decoder or self.tokenizer).decode
+        sequences, results = iter(progress("scoring", count, iterable=sequences)), []
+
+        def measure(mine: list[int]) -> Iterator[_Scored]:
+            while mine:
+                size = self.cfg.micro_batch_size or max(1, BATCH_TOKENS // len(chunk[mine[0]][0]))
+                batch, mine = [chunk[index] for index in mine[:size]], mine[size:]
+                inputs, targets = (self.world.to_device(translation.padded(side)) for side in zip(*batch, strict=True))
+                values, _ = self.model(inputs.clamp(min=0), targets, measure=_nll_and_likeliest)  # (B, T, 2)
+                for (ids, labels), row in zip(batch, values.cpu().double().numpy(), strict=True):
+                    places = np.flatnonzero(labels != IGNORE)
+                    wanted, losses, likeliest = labels[places], row[places, 0], row[places, 1].astype(int)
+                    sizes = self.tokenizer.token_bytes[wanted]
+                    shown = (ids[: places[0] + 1], wanted, likeliest) if self.shows_rows else ()
+                    texts = [decode(part.tolist()) for part in shown]
+                    hits = (likeliest == wanted).sum()
+                    yield _Scored(losses.sum(), len(wanted), hits, losses[sizes > 0].sum(), int(sizes.sum()), texts)
+
+        while chunk := list(itertools.islice(sequences, _CHUNK * self.world.size)):
+            longest_first = sorted(range(len(chunk)), key=lambda index: -len(chunk[index][0]))
+            results += self._in_order(longest_first, measure)
+        return results

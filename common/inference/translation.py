@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -15,7 +15,7 @@ from common.batching import Batch, micro_batches
 from common.console import UserError, notice, progress
 from common.finding import valid_text
 from common.parallel import World, evaluating
-from common.sampling import complete, next_logits, penalise
+from common.sampling import Completion, complete, next_logits, penalise
 from common.settings import SamplingSettings
 from common.tokenizer import Tokenizer
 from model import IGNORE
@@ -100,18 +100,25 @@ def beam_search(model: T5, tokenizer: Tokenizer, sources: Tensor, cfg: BeamSetti
 
 
 @torch.no_grad()
-def translate(
-    model: T5, tokenizer: Tokenizer, sources: Sequence[list[int]], cfg: BeamSettings, generator: torch.Generator
-) -> list[str]:
-    """A target for each source. It is at most as long as the model's seq_len."""
-    cfg = replace(cfg, max_new_tokens=min(cfg.max_new_tokens, model.config.seq_len))
-    batch = padded(sources).to(generator.device)
+def complete_sources(
+    model: T5, tokenizer: Tokenizer, sources: list[list[int]], cfg: BeamSettings, generator: torch.Generator
+) -> list[Completion]:
+    """A target for each source. The model reads and writes at most its seq_len; a source keeps its end token."""
+    limit = model.config.seq_len
+    cfg = cfg.updated(max_new_tokens=min(cfg.max_new_tokens, limit))
+    batch = padded([ids[:-1][: limit - 1] + ids[-1:] for ids in sources]).to(generator.device)
     if cfg.num_beams > 1:
         targets = beam_search(model, tokenizer, batch, cfg)
     else:
         starts = [[model.config.start_id]] * len(sources)
         targets = [one.ids for one in complete(model, tokenizer, starts, cfg, generator, cache=SourceCache(batch))]
-    return [tokenizer.backend.decode(ids, skip_special_tokens=True).strip() for ids in targets]
+    decode = tokenizer.backend.decode
+    return [Completion(ids, decode(ids, skip_special_tokens=True).strip(), tokenizer.eos_id in ids) for ids in targets]
+
+
+def translate(*arguments: Any) -> list[str]:
+    """Just the texts of `complete_sources`."""
+    return [completion.text for completion in complete_sources(*arguments)]
 
 
 def load_bleu() -> Any:
@@ -133,31 +140,26 @@ def bleu(outputs: list[str], references: list[list[str]], tokenize: str) -> tupl
     return load_bleu()(tokenize=tokenize, force=True).corpus_score(outputs, streams).score, tokenize
 
 
-def sentence_bleus(outputs: list[str], references: list[list[str]], tokenize: str) -> list[float]:
-    bleu = load_bleu()(tokenize=tokenize, effective_order=True)
-    return [bleu.sentence_score(*pair).score for pair in zip(outputs, references, strict=True)]
-
-
 def evaluate(
     model: T5, tokenizer: Tokenizer, references: dict[str, list[str]], cfg: BleuSettings, rows: int, world: World
-) -> tuple[dict[str, Any], list[str]]:
+) -> tuple[dict[str, Any], list[Completion]]:
     """BLEU and loss over all sources, and what was written for each. Processes share the work, `rows` at a time."""
     limit, targets = model.config.seq_len, list(references.values())
     sources = encode_sources(list(references), tokenizer, limit, warn=not model.training)
     by_length = sorted(range(len(sources)), key=lambda index: len(sources[index]))
     generator = torch.Generator(world.device).manual_seed(0)
-    written: list[tuple[int, str]] = []
+    written: list[tuple[int, Completion]] = []
     nats, count = 0.0, 0.0
     with evaluating(model), world.autocast():
         for share in progress("writing", None, iterable=micro_batches(by_length, world.rank, world.size, rows)):
             # A process without sources still makes the calls, for the sake of a sharded model.
-            texts = translate(model, tokenizer, [sources[index] for index in share or [0]], cfg, generator)
-            written += zip(share, texts, strict=False)
+            completions = complete_sources(model, tokenizer, [sources[index] for index in share or [0]], cfg, generator)
+            written += zip(share, completions, strict=False)
             pairs = [(sources[i], (tokenizer.encode(targets[i][0]) + [tokenizer.eos_id])[:limit]) for i in share]
             batch = pair_batch(pairs, model.config.start_id, world)
             nats += model(batch.inputs, batch.targets, batch.sources).sum().item()
             count += batch.weight
-    outputs = [text for _, text in sorted(world.gather(written))]
-    score, tokenize = bleu(outputs, targets, cfg.bleu_tokenize)
+    outputs = [completion for _, completion in sorted(world.gather(written))]
+    score, tokenize = bleu([completion.text for completion in outputs], targets, cfg.bleu_tokenize)
     nats, count = world.sum([nats, count])
     return {"bleu": score, "bleu_tokenize": tokenize, "loss": nats / count, "sources": len(outputs)}, outputs

@@ -1,5 +1,6 @@
 """Calling the user's function that scores completions, and saying what is wrong with its answer."""
 
+import inspect
 import math
 import traceback
 from collections.abc import Callable, Sequence
@@ -28,19 +29,6 @@ def weights_of(given: Reward | list[Reward] | None, weights: list[float] | None)
     return [1.0] * count if weights is None else weights
 
 
-def combined(given: Reward | list[Reward] | None, weights: list[float] | None) -> Reward | None:
-    """One function that returns the weighted sum."""
-    if not isinstance(given, list) or not given:
-        return given if callable(given) else None
-    factors = weights_of(given, weights)
-
-    def total(prompts: list[Any], completions: list[str], **columns: list) -> list[float]:
-        parts = [function(prompts, completions, **columns) for function in given]
-        return [sum(a * b for a, b in zip(factors, row, strict=True)) for row in zip(*parts, strict=True)]
-
-    return total
-
-
 def call(
     function: Reward, name: str, prompts: list[Any], texts: list[str], columns: dict[str, list], world: World
 ) -> list[float]:
@@ -51,9 +39,21 @@ def call(
     return scores
 
 
+def _call_by_name(function: Reward, prompts: list[Any], texts: list[str], columns: dict) -> Sequence[float]:
+    """Pass what the function asks for by name, as TRL does. If it names the first two otherwise, they go by place."""
+    parameters = inspect.signature(function).parameters
+    named = [name for name, one in parameters.items() if one.kind != one.VAR_KEYWORD]
+    arguments = columns | {"prompts": prompts, "completions": texts}
+    placed = []
+    if named[:1] != ["completions"] and set(named[:2]) - arguments.keys():
+        placed = [arguments.pop("prompts"), arguments.pop("completions")]
+    takes_any = len(named) < len(parameters)
+    return function(*placed, **{name: value for name, value in arguments.items() if takes_any or name in named})
+
+
 def _try(function: Reward, prompts: list[Any], texts: list[str], columns: dict) -> tuple[list[float], str | None]:
     try:
-        returned = function(prompts, texts, **columns)
+        returned = _call_by_name(function, prompts, texts, columns)
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         return [], f"raised {type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
