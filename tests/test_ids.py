@@ -130,3 +130,10 @@ def test_hellaswag_is_asked_as_the_harness_asks():
     row = {"activity_label": "Baking", "ctx_a": "[header] Make bread [title] Mix it.", "ctx_b": "then she"}
     row |= {"endings": ["waits.", "[step] flies  off."], "label": "1"}
     assert questions.choice(Row("row", row)) == ("Baking: Make bread. Mix it. Then she", ["waits.", " flies off."], 1)
+
+
+def test_copies_of_a_row_fall_on_one_side_of_the_split():
+    rows = [Row("row", {"input_ids": [number % 10, 1, 2]}) for number in range(100)]
+    data = id_rows.IdRows(id_rows.Table(rows, "rows", 10, 5), None, 0.2, vocabulary.of_ids(10), seed=1)
+    trained, held_out = ({index % 10 for index in part} for part in (data.train, data.val["rows"].indices))
+    assert (len(trained), len(held_out), trained & held_out) == (8, 2, set())

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from common import finding, vocabulary
-from common.batching import Batch, hold_out, micro_batches, places, shuffled
+from common.batching import Batch, hold_out, micro_batches, places, shuffled, stable_hash
 from common.console import UserError, excerpt
 from common.parallel import World
 from common.settings import FileSettings
@@ -33,13 +33,8 @@ def _lowered(fields: dict[str, Any]) -> dict[str, Any]:
 def begin_with_ids(cfg: Any, path: Path) -> bool:
     """Whether a table's first row has input_ids. If that row has text too, tokenizer must be `none`."""
     row = next(records.read_rows(path, None, cfg.encoding, {*FIELDS, cfg.text_field}, cfg.quotes), None)
-    if row is None or not has_ids(row):
-        return False
-    return cfg.tokenizer == "none" or cfg.text_field.lower() not in _lowered(row.value)
-
-
-def has_ids(row: Row) -> bool:
-    return isinstance(row.value, dict) and "input_ids" in _lowered(row.value)
+    fields = _lowered(row.value) if row and isinstance(row.value, dict) else {}
+    return "input_ids" in fields and (cfg.tokenizer == "none" or cfg.text_field.lower() not in fields)
 
 
 def read(
@@ -65,7 +60,7 @@ def split(cfg: Any, tokenizer: Tokenizer, seq_len: int, seed: int | None = None)
     table = read(cfg, cfg.data, "train", tokenizer.size, seq_len)
     val_data = validation_of(cfg)
     val = read(cfg, val_data, "validation", tokenizer.size, seq_len) if val_data else None
-    return IdRows(table, val, cfg.val_fraction, tokenizer, seed)
+    return IdRows(table, val, cfg.val_fraction, tokenizer, seed, by_content=cfg.use_splits not in finding.RELEASES)
 
 
 def _numbers(row: Row, name: str, value: Any) -> list[int]:
@@ -125,6 +120,12 @@ class Table:
     def __len__(self) -> int:
         return len(self.ends) - 1
 
+    def groups(self) -> np.ndarray:
+        """For each row a number from 0, which its copies share. A synthetic task often draws a row twice."""
+        numbers: dict[int, int] = {}
+        keys = (stable_hash(self.inputs[start:stop].tobytes()) for start, stop in itertools.pairwise(self.ends))
+        return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+
     def report(self) -> str:
         dropped = f", {self.dropped:,} dropped for having no label" if self.dropped else ""
         labels = np.count_nonzero(self.targets != IGNORE)
@@ -163,10 +164,18 @@ class IdRows:
     """What pretraining reads in place of a Mixture of windows. With `seed` None, the rows stay in order."""
 
     def __init__(
-        self, table: Table, val: Table | None, fraction: float, tokenizer: Tokenizer, seed: int | None
+        self,
+        table: Table,
+        val: Table | None,
+        fraction: float,
+        tokenizer: Tokenizer,
+        seed: int | None,
+        by_content: bool = True,
     ) -> None:
         self.table, self.tokenizer, self.seed, self.name = table, tokenizer, seed, table.name
-        self.train, held_out = hold_out(len(table), 0 if val else fraction)
+        groups = table.groups() if by_content else np.arange(len(table))
+        is_held_out = np.isin(groups, hold_out(int(groups.max()) + 1, 0 if val else fraction)[1])
+        self.train, held_out = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
         selection = Selection(val, np.arange(len(val))) if val else Selection(table, held_out)
         self.val = {self.name: selection} if selection.tokens else {}
         self.weights = {self.name: 1.0}
