@@ -17,7 +17,7 @@ from common import parallel, tensors
 from common.batching import of_step
 from common.build import Blueprint, build_model, find_base, settings_for_base
 from common.chat import chat
-from common.chat.dataset import Conversations, ConversationSettings
+from common.chat.dataset import Conversations, ConversationSettings, context_of
 from common.chat.examples import Examples, Pairs
 from common.chat.packing import measure_all
 from common.chat.template import TemplateSettings
@@ -160,7 +160,7 @@ def main(cfg: Settings) -> None:
         with world.one_first():
             base = find_base(cfg)
         cfg = settings_for_base(cfg, base)
-        data = Conversations(cfg, chat.format_of(base.tokenizer, cfg), cfg.seed, kind=Pairs)
+        data = Conversations(cfg, chat.format_of(base.tokenizer, cfg), cfg.seed, Pairs, context_of(base.config))
         say(data.report())
         if cfg.preview:
             say(data.examples.preview(cfg.preview))

@@ -138,7 +138,7 @@ def open_inputs(cfg: Settings, base: hf.Stored | None = None) -> tuple[Blueprint
 
 
 def main(cfg: Settings) -> None:
-    if cfg.val_fraction or validation_of(cfg):
+    if cfg.val_fraction != 0 or validation_of(cfg):
         translation.load_bleu()  # if it is missing, say so before any training
     with parallel.start(cfg) as world:
         with world.one_first():

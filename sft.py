@@ -15,7 +15,7 @@ import torch
 from common import parallel
 from common.build import Blueprint, build_model, copy_token, find_base, settings_for_base
 from common.chat import chat
-from common.chat.dataset import Conversations, ConversationSettings
+from common.chat.dataset import Conversations, ConversationSettings, context_of
 from common.chat.images import Gallery, VisionSettings, with_vision
 from common.chat.markers import untrained_markers
 from common.chat.template import TemplateSettings
@@ -106,7 +106,7 @@ def main(cfg: Settings) -> None:
             raise UserError("projector_only needs a projector: add --vision_tower=facebook/dinov2-small")
         if cfg.teacher and talk.gallery:
             raise UserError("a teacher cannot read pictures: set --teacher=None")
-        data = Conversations(cfg, talk, cfg.seed)
+        data = Conversations(cfg, talk, cfg.seed, context=context_of(base.config))
         say(data.report())
         if talk.gallery:
             say(f"pictures:  {len(talk.gallery.numbers):,}, of {talk.gallery.config.image_tokens} tokens each")

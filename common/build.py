@@ -84,7 +84,7 @@ def _lora_settings(cfg: RunSettings, base: hf.Stored) -> dict[str, Any]:
 
 def _foreign_settings(cfg: Any, base: hf.Stored) -> dict[str, Any]:
     changes: dict[str, Any] = {"compile": cfg.compile is True}  # the model check does not cover the compiler
-    if cfg.seq_len > base.config.seq_len:  # the base may have a table of positions, which cannot be stretched
+    if (cfg.seq_len or 0) > base.config.seq_len:  # the base may have a table of positions, which cannot be stretched
         notice(f"{cfg.init_from} reads at most {base.config.seq_len:,} tokens, so seq_len is that, not {cfg.seq_len:,}")
         changes["seq_len"] = base.config.seq_len
     return changes

@@ -1,5 +1,6 @@
 """Reading what earlier releases stored: format 1 is flatlm 0.1, and format 2 is flatlm 0.2."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,15 +37,41 @@ def upgrade(record: dict[str, Any], base: "Stored | None" = None, manifest: Mani
 
 
 def as_begun(cfg: Any) -> Any:
-    """The settings with `use_splits` decided. A resumed run must see the data that it began with."""
+    """The settings with what None leaves open decided. A run that goes on must see the data that it began with."""
     values = cfg.values()
     if "use_splits" not in values:
         return cfg
-    resumes = "out_dir" in values and not values.get("overwrite")
-    meta = files.read_if_ours(Path(cfg.out_dir).expanduser() / "training-meta.json") if resumes else {}
-    begun = upgrade(meta)["settings"]["use_splits"] if "settings" in meta else True
-    agrees = cfg.use_splits in (None, begun not in (False, "0.1"))
-    return cfg.updated(use_splits=begun) if agrees else cfg
+    begun = {"use_splits": True, "split_by_prompt": True, "val_fraction": None, "seq_len": None}
+    names = [name for name in begun if values.get(name, False) is None]
+    if record := _record_of(values):
+        begun |= {"split_by_prompt": False} | upgrade(record)["settings"]
+        if "split_by_prompt" in values:  # rows were cut to seq_len before that had to be asked for
+            cfg = cfg.updated(given=cfg.given | {"seq_len"})
+    if cfg.use_splits == (begun["use_splits"] not in (False, "0.1")):
+        names.append("use_splits")
+    return cfg.updated(**{name: begun[name] for name in names})
+
+
+def _record_of(values: dict[str, Any]) -> dict[str, Any]:
+    """The record of the run that a command resumes or branches from, if any."""
+    paths = []
+    if "out_dir" in values and not values.get("overwrite"):
+        paths.append(Path(values["out_dir"], "training-meta.json"))
+    if parent := values.get("branch_from"):  # a checkpoint, a run folder, or a checkpoint of format 1
+        paths += [Path(parent, name) for name in ("state.json", "training-meta.json", "../../training-meta.json")]
+    for path in paths:
+        record = files.read_if_ours(path.expanduser())
+        record |= record.get("run", {})
+        if "settings" in record:
+            return record
+    return {}
+
+
+def former_held_out_sources(keys: Sequence[int], fraction: float | None) -> set[int]:
+    """Before split_by_prompt, seq2seq.py held out a fraction of the distinct sources: those with the lowest hashes."""
+    sources = sorted(set(keys))
+    count = round(len(sources) * (0.02 if fraction is None else fraction))
+    return set(sources[:-1][:count])
 
 
 def _list_files(manifest: Manifest) -> None:

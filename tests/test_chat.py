@@ -174,6 +174,11 @@ def test_a_template_that_cannot_work_gets_a_message(bpe, source, message):
         chat.for_training(with_template(bpe, source))
 
 
+def test_no_prompt_is_answered_without_the_template_that_the_model_has(bpe):
+    with pytest.raises(UserError, match="no way.*--chat_template"):
+        chat.of_model(with_template(bpe, "{{ raise_exception('no way') }}"), chat.TemplateSettings())
+
+
 def test_a_character_model_never_drops_an_unknown_character():
     chat_format = chat.for_training(vocabulary.from_characters(["user assistant\nq"]))
     assert trained_texts(chat_format, alternating("q", "tea")) == ["tea<|im_end|>"]

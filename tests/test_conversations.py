@@ -66,6 +66,20 @@ def test_layouts_give_the_same_messages(row, messages):
     assert parse(Row("here", row), FieldSettings()) == (messages, None)
 
 
+@pytest.mark.parametrize(
+    "reply", [{"qty": 1, "ok": True}, {"from": "Köln"}, {"role": "cook"}, [{"a": 1}], ["a"], [], {}]
+)
+def test_a_reply_that_is_data_is_trained_as_json(reply):
+    expected = turns(("user", "q"), ("assistant", json.dumps(reply, ensure_ascii=False)))
+    for written in (reply, expected[1]["content"]):
+        assert parse(Row("here", {"prompt": "q", "response": written}), FieldSettings()).messages == expected
+
+
+def test_a_reply_that_is_the_json_of_a_turn_stays_text():
+    row = Row("here", {"question": "Write a chat message as JSON.", "answer": json.dumps(QA[1])})
+    assert parse(row, FieldSettings()).messages[1]["content"] == json.dumps(QA[1])
+
+
 def test_column_names_can_be_set():
     row = Row("here", {"Frage": "q", "antwort": "a", "prompt": "not this"})
     assert parse(row, FieldSettings(prompt_field="frage", response_field="Antwort")).messages == QA
@@ -94,7 +108,10 @@ def test_openai_and_sharegpt_tool_use_agree():
         ('{"messages": [{"role": "user", "body": "x"}]}', "has no content"),
         ('{"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}', "input_audio is not supported"),
         ('{"messages": [{"role": "assistant", "content": "x", "weight": -1}]}', "weight must be"),
-        ('{"prompt": "q", "response": {"a": 1}}', "must be text"),
+        ('{"prompt": {"a": 1}, "response": "a"}', "must be text"),
+        ('{"prompt": "q", "Answer": "a", "answer": "b"}', "two fields are called 'answer'"),
+        ('{"prompt": "q", "response": "a", "answer": "b"}', "'response' or in 'answer'.*--response_field"),
+        (json.dumps({"prompt": "q", "response": json.dumps(QA)}), "a dialogue, or a text"),
         ('{"prompt": "\\ud83d", "response": "a"}', "half a character"),
     ],
 )
@@ -157,10 +174,10 @@ def test_without_mask_prompt_every_token_is_a_target(read):
 
 def test_memory_is_that_of_the_tokens(read):
     def peak(count):
-        rows = [{"prompt": "the cat sees " * 8, "response": "a bird. " * 8}] * count
+        rows = [{"prompt": "the cat sees " * 80, "response": "a bird. " * 80}] * count
         return np.array([peak_bytes(lambda: read(rows)), len(read(rows).ids)])
 
-    size, tokens = peak(2600) - peak(600)
+    size, tokens = peak(900) - peak(300)
     assert size / tokens < 6  # two bytes of id and two of weight; a Python list takes eight for each
 
 
@@ -171,7 +188,7 @@ def test_every_shared_chat_file_is_read_format_of(tokenizer):
     )
     for path in shared("chat").iterdir():
         rows = list(rows_of(str(path)))
-        examples = Examples(iter(rows[:: len(rows) // 100 + 1]), path.name, chat_format, ExampleSettings())
+        examples = Examples(iter(rows[:: len(rows) // 100 + 1]), path.name, chat_format, ExampleSettings(seq_len=2048))
         assert len(examples) == examples.tally.rows_read
 
 

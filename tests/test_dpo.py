@@ -77,7 +77,7 @@ def test_a_base_model_gets_no_template_and_whole_texts_share_their_start(bpe):
 def test_pairs_that_cannot_be_used_are_dropped_whole_and_counted(bpe):
     rows = [{"prompt": "q", "chosen": "a", "rejected": other} for other in ("a", "", "b")]
     rows.append({"prompt": "q", "chosen": "x" * 3000 + "a", "rejected": "x" * 3000 + "b"})
-    pairs = Pairs(rows_of(lambda: rows), "data", chat.for_training(bpe), ExampleSettings())
+    pairs = Pairs(rows_of(lambda: rows), "data", chat.for_training(bpe), ExampleSettings(seq_len=2048))
     assert len(pairs) == 1 and "4 rows read, 0 truncated, 3 dropped" in pairs.report()
     with pytest.raises(UserError, match="row 1: no field 'rejected'"):
         marked([{"prompt": "q", "chosen": "a"}], chat.for_training(bpe))

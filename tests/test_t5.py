@@ -16,11 +16,10 @@ from safetensors.torch import load_file
 import seq2seq
 from common import cli, hf
 from common.batching import ByLength
-from common.chat.conversations import FieldSettings
 from common.chat.examples import Tally
 from common.console import UserError
 from common.inference import translation
-from common.inference.text_pairs import TextPairs, read_pairs
+from common.inference.text_pairs import PairSettings, TextPairs, read_pairs
 from common.inference.translation import BeamSettings
 from common.schedule import lr_factor
 from common.settings import ScheduleSettings
@@ -190,7 +189,7 @@ ROWS = [("Hi, you, there.", "嗨。"), ('"Look," she said.', "看")]
 )
 def test_tables_as_people_save_them_give_the_same_pairs(tmp_path, name, text, fields):
     (tmp_path / name).write_bytes(text.encode())
-    assert [row[1:] for row in read_pairs(str(tmp_path / name), FieldSettings(**fields), Tally())] == ROWS
+    assert [row[1:] for row in read_pairs(str(tmp_path / name), PairSettings(data=name, **fields), Tally())] == ROWS
 
 
 @given(st.integers(1, 400), st.integers(1, 9), st.integers(0, 9))
@@ -256,7 +255,7 @@ def test_each_script_names_the_kind_of_model_that_it_needs(translator, base_run,
 )
 def test_an_unclear_table_is_read_rightly_or_refused(tmp_path, name, text, fields, expected):
     (tmp_path / name).write_bytes(text.encode())
-    rows = read_pairs(str(tmp_path / name), FieldSettings(**fields), Tally())
+    rows = read_pairs(str(tmp_path / name), PairSettings(data=name, **fields), Tally())
     if isinstance(expected, str):
         with pytest.raises(UserError, match=expected):
             list(rows)

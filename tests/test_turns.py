@@ -120,8 +120,8 @@ def test_transcripts_are_turns_on_a_chat_model_and_text_on_a_base(read, bpe):
 @given(st.lists(st.text(st.sampled_from("a '\"\\\n{}[],:é")), min_size=1, max_size=3))
 def test_turns_in_pythons_and_numpys_notation_are_parsed(texts):
     turns = [turn("user", text) for text in texts]
-    assert decode(repr(turns)) == turns
-    assert decode("[" + "\n ".join(map(repr, turns)) + "]") == turns
+    assert decode(repr(turns), "it") == turns
+    assert decode("[" + "\n ".join(map(repr, turns)) + "]", "it") == turns
 
 
 def test_turns_in_a_cell_are_never_trained_as_text(read):

@@ -49,7 +49,11 @@ def run(tmp_path_factory, base_run):
 @pytest.fixture(scope="module")
 def seeing(tmp_path_factory, run):
     folder = tmp_path_factory.mktemp("seeing") / "run"
-    call("sft", **run | {"max_steps": 120, "lr": 0.01, "eval_every": 0, "save_every": 0}, out_dir=folder)
+    call(
+        "sft",
+        **run | {"val_fraction": 0, "max_steps": 120, "lr": 0.01, "eval_every": 0, "save_every": 0},
+        out_dir=folder,
+    )
     return folder
 
 

@@ -14,7 +14,7 @@ from tokenizers import AddedToken
 
 from common.chat.conversations import IMAGE, Conversation, opening
 from common.chat.images import Gallery
-from common.chat.template import PLAIN, Template, Templates, TemplateSettings, chosen_templates, named_templates
+from common.chat.template import PLAIN, Pieces, Template, Templates, TemplateSettings, chosen_templates, named_templates
 from common.chat.turns import Message
 from common.console import UserError, excerpt, notice
 from common.finding import valid_text
@@ -23,9 +23,7 @@ from model_vision import FIRST_IMAGE_ID
 
 _NONCE = f"\ufdd0{uuid.uuid4().hex}"  # no text holds it
 _PICTURE = f"{IMAGE}{uuid.uuid4().hex[:12]}"  # one token of a picture
-_MARGIN = 256  # tokens at the end of a text's first part, which may differ from those of the whole text
-
-Pieces = list[tuple[int | None, str]]  # a text, each piece with the number of the message that it came from, if any
+_MARGIN = 256  # tokens beside the cut of a text's part, which may differ from those of the whole text
 
 
 class Rendered(NamedTuple):
@@ -52,21 +50,29 @@ def joined(pieces: Pieces) -> str:
     return "".join(text for _, text in pieces)
 
 
-def template_of(tokenizer: Tokenizer) -> str | None:
-    return named_templates(tokenizer).get("default")
-
-
 def of_model(tokenizer: Tokenizer, cfg: TemplateSettings | None = None) -> "Chat | None":
-    """The chat format of a model that was trained to chat. Qwen's base models have a template, but never end a turn."""
+    """The chat format of a model that was trained to chat. Qwen's base models have a template, but never end a turn.
+
+    `cfg` is given where prompts are to be answered. The tokenizer keeps what it sets, so that it is saved.
+    """
     _set_system(tokenizer, cfg)
-    if cfg and (cfg.chat_template or cfg.template_args):
-        return _as_set(tokenizer, cfg)
-    try:
-        chat = Chat(tokenizer) if template_of(tokenizer) else None
-    except UserError as error:
-        notice(f"warning: {tokenizer.name} is used without its chat template: {error}")
+    is_set = cfg and (cfg.chat_template or cfg.template_args)
+    if cfg and is_set:
+        tokenizer.config["chat_template"] = template_entry(chosen_templates(tokenizer, cfg))
+    if "default" not in named_templates(tokenizer):
         return None
-    return chat if chat and chat.end_id in tokenizer.stop_ids else None
+    try:
+        chat = Chat(tokenizer)
+    except UserError as error:
+        if cfg:
+            advice = "Give another --chat_template, or run sft.py with one first. generate.py --raw needs none"
+            raise UserError(f"{tokenizer.name}: {error}. {advice}") from error
+        notice(f"{tokenizer.name} is taken as a base model: {error}")
+        return None
+    if is_set and chat.end_id not in tokenizer.stop_ids:
+        end = tokenizer.decode([chat.end_id])
+        raise UserError(f"the template ends a reply with {end}, at which {tokenizer.name} does not stop. Run sft.py")
+    return chat if chat.end_id in tokenizer.stop_ids else None
 
 
 def _set_system(tokenizer: Tokenizer, cfg: TemplateSettings | None) -> None:
@@ -83,19 +89,6 @@ def adopt_system(chat: "Chat", cfg: Any, found: set[str | None]) -> None:
             chat.tokenizer.system = shared
 
 
-def _as_set(tokenizer: Tokenizer, cfg: TemplateSettings) -> "Chat":
-    """The user's template, on a model that gets no new tokens. The tokenizer keeps it, so that it is saved."""
-    tokenizer.config["chat_template"] = template_entry(chosen_templates(tokenizer, cfg))
-    try:
-        chat = Chat(tokenizer)
-    except UserError as error:
-        raise UserError(f"{tokenizer.name}: {error}. Change --chat_template, or run sft.py with it first") from error
-    if chat.end_id not in tokenizer.stop_ids:
-        end = tokenizer.decode([chat.end_id])
-        raise UserError(f"the template ends a reply with {end}, at which {tokenizer.name} does not stop. Run sft.py")
-    return chat
-
-
 def format_of(tokenizer: Tokenizer, cfg: TemplateSettings | None = None) -> "Chat":
     """A chat model's own format. A base model gets no template: just the texts, and the end token after a reply."""
     if chat := of_model(tokenizer, cfg):
@@ -110,17 +103,15 @@ def for_training(base: Tokenizer, cfg: TemplateSettings | None = None) -> "Chat"
     cfg = cfg or TemplateSettings()
     backend, config = tokenizers.Tokenizer.from_str(base.backend.to_str()), dict(base.config)
     named, markers = chosen_templates(base, cfg), []
-    if cfg.chat_template or not template_of(base):
+    if cfg.chat_template or not named_templates(base):
         markers = list(dict.fromkeys(re.findall(r"<\|\w+\|>|<(?:start|end)_of_\w+>", named["default"])))
         backend.add_special_tokens([marker for marker in markers if marker not in base.special])
     config["chat_template"] = template_entry(named)
     try:
         chat = Chat(Tokenizer(backend, config, base.name))
     except UserError as error:
-        if cfg.chat_template:
-            raise UserError(f"chat_template: {error}. Markers such as <|end|> become special tokens") from error
-        advice = ". --chat_template gives it another one, such as chatml" if template_of(base) else ""
-        raise UserError(f"{base.name}: {error}{advice}") from error
+        advice = "--chat_template gives it another one, such as chatml. Markers such as <|end|> become special tokens"
+        raise UserError(f"{base.name}: {error}. {advice}") from error
     chat.marker_ids = sorted({*chat.marker_ids, *(chat.tokenizer.vocab[marker] for marker in markers)})
     config["eos_token"] = backend.id_to_token(chat.end_id)
     stops = {id for id in base.stop_ids if not base.decode([id]).strip().isalnum()}  # a word would cut every reply
@@ -170,10 +161,6 @@ class Chat:
     @property
     def template(self) -> Template:
         return self.templates.named["default"]
-
-    @template.setter
-    def template(self, template: Template) -> None:
-        self.templates.named["default"] = template
 
     @property
     def has_roles(self) -> bool:
@@ -273,16 +260,18 @@ class Chat:
 
     def encode(self, conversations: list[Rendered], limit: int | None = None) -> list[Encoded]:
         """Several at once, on all cores. With `limit`, a long one may end early, though after more tokens than that."""
-        size = limit and 16 * (limit + _MARGIN)  # in characters
-        encodings = self._backend.encode_batch([one.text[:size] for one in conversations], add_special_tokens=False)
-        results = []
-        for rendered, encoding in zip(conversations, encodings, strict=True):
-            read = size or len(rendered.text)
-            while limit and read < len(rendered.text) and len(encoding) <= limit + _MARGIN:
-                read *= 2
-                encoding = self._backend.encode(rendered.text[:read], add_special_tokens=False)
-            results.append(self._weighted(rendered, encoding))
-        return results
+        texts = [self._enough(one.text, limit) for one in conversations]
+        return list(map(self._weighted, conversations, self._backend.encode_batch(texts, add_special_tokens=False)))
+
+    def _enough(self, text: str, limit: int | None, from_end: bool = False) -> str:
+        """The text, or a part of it with more than `limit` tokens. Tokenizing takes 300 bytes for each character."""
+        size = 16 * (limit + _MARGIN) if limit else len(text)
+        while limit and size < len(text):
+            part = text[-size:] if from_end else text[:size]
+            if len(self._backend.encode(part, add_special_tokens=False)) > limit + _MARGIN:
+                return part
+            size *= 2
+        return text
 
     def _weighted(self, rendered: Rendered, encoding: tokenizers.Encoding) -> Encoded:
         aliased_ids = encoding.ids
@@ -305,10 +294,12 @@ class Chat:
             weights[shown] = 0
         return Encoded(ids, weights, turn_ends)
 
-    def prompt(self, conversation: Conversation) -> list[int]:
-        """The ids after which the model writes its reply."""
+    def prompt(self, conversation: Conversation, limit: int | None = None) -> list[int]:
+        """The ids after which the model writes its reply. With `limit`, only the last so many are sure to be there."""
         text = joined(self.pieces(conversation, add_generation_prompt=True))
-        return self.encode([Rendered(text, [], self._images(conversation, text))])[0].ids.tolist()
+        images = self._images(conversation, text)
+        text = text if images else self._enough(text, limit, from_end=True)
+        return self.encode([Rendered(text, [], images)])[0].ids.tolist()
 
     def decode(self, ids: list[int]) -> str:
         runs = itertools.groupby(ids, key=lambda id: id >= FIRST_IMAGE_ID)

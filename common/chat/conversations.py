@@ -1,31 +1,16 @@
 """Rows as people have them (OpenAI, ShareGPT, Alpaca, prompt and response) as one form of conversation."""
 
 import copy
-import json
 import os
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common.chat.turns import (
-    IMAGE,
-    Malformed,
-    Message,
-    Note,
-    content_of,
-    filled,
-    in_order_of_calls,
-    listed,
-    lowered,
-    messages_of,
-    text_of,
-    tool_of,
-    turns_in,
-    without_padding,
-)
-from common.console import excerpt
+from common.chat import turns
+from common.chat.turns import IMAGE, Message, Note, filled, listed, lowered, messages_of, text_of, turns_in
+from common.console import UserError, excerpt
 from common.finding import valid_text
 from common.settings import BaseSettings
 from common.tables.records import Row
@@ -33,8 +18,8 @@ from common.tables.records import Row
 TURNS = ("messages", "conversations", "conversation")
 PROMPTS = ("instruction", "prompt", "question", "query", "input")
 RESPONSES = ("output", "response", "answer", "completion")
+_OTHERS = ("system", "chosen", "rejected")
 _NO_PROMPT = "no prompt (--prompt_field names its field)"
-_as_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 @dataclass(kw_only=True)
@@ -57,35 +42,205 @@ class Conversation(NamedTuple):
         return self.messages[0]["content"] if self.messages and self.messages[0]["role"] == "system" else None
 
 
-def parse(row: Row, cfg: FieldSettings, note: Callable[[str], None] = lambda what: None) -> Conversation:
+def parse(row: Row, cfg: FieldSettings, note: Note = lambda what: None) -> Conversation:
     """A row as a conversation. `note` is called with a remark on anything that the user may not have meant."""
-    try:
-        fields = {"messages": row.value} if isinstance(row.value, list) else lowered(row.fields())
-        messages = in_order_of_calls(_turns(fields, cfg, note))
-        system = _choose(fields, cfg.system_field, ("system", "system_prompt"))
-        if system and fields[system] and [message["role"] for message in messages[:1]] != ["system"]:
-            messages = opening(text_of(fields.pop(system), "system prompt")) + messages
-        tools = _tools(fields, messages)
-        tools = without_padding(tools, messages, note)
-        _place_images(messages, fields, cfg, cfg.image_dir or row.folder)
-    except Malformed as problem:
-        raise row.error(problem) from None
-    valid_text(_as_json([messages, tools]), row.where)
-    for name, value in fields.items():  # the fields that were used have been taken out
-        if filled(value):
-            note(f"the field '{name}' is not used")
+    fields = _fields(row, cfg)
+    with row.named_in_errors():
+        return _completed(_turns(fields, cfg, note), fields, cfg, row, note)
+
+
+def parse_prompt(row: Row, cfg: FieldSettings, note: Note = lambda what: None) -> Conversation:
+    """The turns that a reply is to follow. Replies that the row has for them are left aside."""
+    fields = _fields(row, cfg)
+    with row.named_in_errors():
+        return _prompt(fields, cfg, row, note)
+
+
+def parse_pair(row: Row, cfg: FieldSettings, note: Note) -> list[Conversation]:
+    """The chosen and the rejected conversation. Only the turns in which they differ are scored."""
+    fields = _fields(row, cfg)
+    with row.named_in_errors():
+        sides = [turns_in(side) or side for side in _take_sides(fields, cfg)]
+        has_prompt = cfg.prompt_field or cfg.messages_field or any(map(fields.get, (*PROMPTS, *TURNS)))
+        if not has_prompt and all(isinstance(side, str) for side in sides):
+            start = os.path.commonprefix(sides)  # both texts begin with the prompt, up to a word's end if there is one
+            has_prompt = fields["prompt"] = start[: max(start.rfind(" "), start.rfind("\n"), 0)] or start
+            sides = [side[len(has_prompt) :] for side in sides]
+        context, tools = _prompt(fields, cfg, row, note) if has_prompt else ([], None)
+        pair = []
+        for side in sides:
+            rest = {} if has_prompt else dict(fields)  # the row's system prompt and tools, unless `context` has them
+            own = _history(rest, note) + _said(side, "assistant", note)
+            own, own_tools = _completed(own, rest, FieldSettings(), row, note)
+            repeats_prompt = any(turn["role"] != "assistant" and turn in context[-1:] for turn in own)
+            system = [turn for turn in context if turn["role"] == "system" and turn not in own]
+            pair.append(Conversation(copy.deepcopy(system if repeats_prompt else context) + own, tools or own_tools))
+        if all(turn["role"] == "assistant" for turn in pair[0].messages):
+            raise UserError(_NO_PROMPT)
+    for first, second in zip(pair[0].messages, pair[1].messages, strict=False):
+        if first != second:
+            break
+        for shared in (first, second):
+            shared["weight"] = 0.0
+            shared.pop("parts", None)
+    return pair
+
+
+def split_prompt(row: Row, cfg: FieldSettings) -> tuple[Any, dict[str, Any]]:
+    """What a reward function gets of a row that `parse_prompt` accepts: the prompt as it is, and the other fields."""
+    name = _choose(_fields(row, cfg), cfg.prompt_field or cfg.messages_field, PROMPTS + TURNS)
+    columns = {key: value for key, value in row.fields().items() if key.strip().lower() != name}
+    return row.get(str(name)), columns
+
+
+def without_label(row: Row, cfg: FieldSettings) -> tuple[Row, bool]:
+    """The row without its `label` or `kto_tag`, and whether its reply is one to imitate."""
+    fields, wanted = _fields(row, cfg), True
+    for name in {"label", "kto_tag"} - _named(cfg):
+        word = str(fields.get(name)).strip().lower()
+        if name == "kto_tag" or "completion" in fields:  # outside TRL's layout, 0 or 1 may be a class
+            word = {"0": "false", "1": "true"}.get(word, word)
+        if word in ("true", "false"):
+            wanted &= word == "true"
+            del fields[name]
+    return row._replace(value=fields), wanted
+
+
+def _named(cfg: FieldSettings) -> set[str]:
+    return {name.lower() for name in (cfg.messages_field, cfg.prompt_field, cfg.response_field) if name}
+
+
+def _fields(row: Row, cfg: FieldSettings) -> dict[str, Any]:
+    """The row's fields by their lower-case names. The readers below take out those that they use."""
+    if isinstance(row.value, list):
+        return {"messages": row.value}
+    fields = lowered(row.fields())
+    for key, value in row.value.items():
+        name = str(key).strip().lower()
+        if filled(value) and fields[name] != value and name in {*TURNS, *PROMPTS, *RESPONSES, *_OTHERS, *_named(cfg)}:
+            raise row.error(f"two fields are called '{name}', whatever their letter case. Rename one")
+    return fields
+
+
+def _choose(fields: dict[str, Any], given: str | None, usual: tuple[str, ...]) -> str | None:
+    """The field to read: `given`, or else one of the `usual` names.
+
+    A filled field is preferred, because a table gives every row all columns, even those that the row does not use.
+    """
+    if given and given.lower() not in fields:
+        raise UserError(f"no field '{given}' among {list(fields)}")
+    present = [given.lower()] if given else [name for name in usual if name in fields]
+    return min(present, key=lambda name: fields[name] in (None, "", []), default=None)
+
+
+def _turns(fields: dict[str, Any], cfg: FieldSettings, note: Note) -> list[Message]:
+    name = _choose(fields, cfg.messages_field, TURNS)
+    prompt = _choose(fields, cfg.prompt_field, PROMPTS)
+    response = _choose(fields, cfg.response_field, RESPONSES)
+    if name and not (prompt and response and (cfg.prompt_field or cfg.response_field or not fields[name])):
+        return messages_of(listed(fields.pop(name), name), note)
+    if not (prompt and response):
+        hint = "Name them with --messages_field, or --prompt_field and --response_field"
+        raise UserError(f"no conversation in the fields {list(fields)}. {hint}")
+    reply = fields.pop(response)
+    for other in () if cfg.response_field else RESPONSES:
+        if filled(fields.get(other)) and fields[other] != reply:
+            raise UserError(f"is the reply in '{response}' or in '{other}'? Name it with --response_field")
+    if isinstance(reply, str) and not turns_in(fields.get(prompt)):  # a plain prompt may ask for a chat as JSON
+        if re.match(r'\s*\{\s*"', reply):
+            return _asked(fields, prompt, cfg, note) + [{"role": "assistant", "content": reply}]
+        if any(turn["role"] == "user" for turn in messages_of(turns_in(reply) or [], note)):
+            raise UserError(f"is '{response}' a dialogue, or a text that spells one? Either is clear under `messages`")
+    return _asked(fields, prompt, cfg, note) + _said(reply, "assistant", note)
+
+
+def _asked(fields: dict[str, Any], prompt: str, cfg: FieldSettings, note: Note) -> list[Message]:
+    """The row's history, and the turns of its prompt."""
+    messages = _history(fields, note)
+    question = fields.pop(prompt, None)
+    if isinstance(question, str | None) and not (cfg.prompt_field or turns_in(question)):
+        for name in ("question", "input", "context"):  # as Alpaca and Dolly have them
+            if isinstance(fields.get(name), str | int | float):
+                question = "\n\n".join(filter(str.strip, [question or "", text_of(fields.pop(name), name)]))
+    # Replies that stand within the prompt are context, and are not trained.
+    asked = _said(question, "user", note)
+    return messages + [untrained(turn) if turn["role"] == "assistant" else turn for turn in asked]
+
+
+def _history(fields: dict[str, Any], note: Note) -> list[Message]:
+    messages = []
+    for pair in listed(fields.pop("history", None), "history"):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise UserError("history must be a list of [prompt, response] pairs")
+        messages += _said(pair[0], "user", note) + _said(pair[1], "assistant", note)
+    return messages
+
+
+def _said(value: Any, role: str, note: Note) -> list[Message]:
+    """A prompt or a response: a content, a turn, or a list of turns."""
+    if value == [] and role == "assistant":  # JSON that lists nothing, and no content without parts
+        value = "[]"
+    found = turns_in(value)
+    if found and isinstance(value, str) and value.lstrip()[0] == "{" and messages_of(found, note)[0]["role"] != role:
+        found = None  # a text that quotes another speaker's turn
+    return messages_of(found or [{"role": role, "content": value}], note)
+
+
+def _prompt(fields: dict[str, Any], cfg: FieldSettings, row: Row, note: Note) -> Conversation:
+    prompt = _choose(fields, cfg.prompt_field, PROMPTS)
+    name = _choose(fields, cfg.messages_field, TURNS)
+    if prompt and (cfg.prompt_field or (fields[prompt] and not cfg.messages_field)):
+        messages = _asked(fields, prompt, cfg, note)
+    elif name and fields[name]:
+        messages = messages_of(listed(fields.pop(name), name), note)
+    else:
+        raise UserError(_NO_PROMPT)
+    messages, tools = _completed(messages, fields, cfg, row, note)
+    while messages and messages[-1]["role"] == "assistant":
+        note("the reply at the end of a prompt is left out")
+        messages.pop()
+    if not any(message["content"].strip() for message in messages):
+        raise UserError("the prompt is empty")
+    return Conversation(messages, tools)
+
+
+def _take_field(fields: dict[str, Any], name: str) -> Any:
+    return fields.pop(_choose(fields, name, ()) or name)
+
+
+def _take_sides(fields: dict[str, Any], cfg: FieldSettings) -> list[Any]:
+    """The chosen and the rejected. In ms-swift's layout the row itself is the chosen conversation."""
+    rejected = _choose(fields, None, ("rejected_response", "rejected_messages"))
+    if not (rejected and fields[rejected]) or filled(fields.get("chosen")):
+        return [_take_field(fields, "chosen"), _take_field(fields, "rejected")]
+    name = _choose(fields, cfg.messages_field, TURNS)
+    if not (name and fields[name]):
+        chosen = _take_field(fields, _choose(fields, cfg.response_field, RESPONSES) or "chosen")
+    elif rejected == "rejected_response":
+        chosen = listed(fields[name], name)[-1:]
+    else:
+        chosen = listed(fields.pop(name), name)
+    return [chosen, fields.pop(rejected)]
+
+
+def _completed(
+    messages: list[Message], fields: dict[str, Any], cfg: FieldSettings, row: Row, note: Note
+) -> Conversation:
+    """These turns with the row's system prompt, tools and pictures."""
+    messages = turns.in_order_of_calls(messages)
+    system = _choose(fields, cfg.system_field, ("system", "system_prompt"))
+    if system and fields[system] and Conversation(messages).system is None:
+        messages = opening(text_of(fields.pop(system), "system prompt")) + messages
+    tools = list(map(turns.tool_of, listed(fields.pop("tools", None) or fields.pop("functions", None), "tools")))
+    for message in messages:
+        tools += [tool for tool in map(turns.tool_of, message.pop("tools", [])) if tool not in tools]
+    tools = turns.without_padding(tools, messages, note)
+    _place_images(messages, fields, cfg, cfg.image_dir or row.folder)
+    valid_text(turns.as_json([messages, tools]), "its text")
+    turns.report_unused(fields, "the field", note)
     if any(message["role"] == "user" and not message["content"].strip() for message in messages):
         note("a user's turn is empty")
     return Conversation(messages, tools or None)
-
-
-def _tools(fields: dict[str, Any], messages: list[Message]) -> list[dict]:
-    """The row's tools, followed by those that only its turns offer."""
-    offered = fields.pop("tools", None) or fields.pop("functions", None)
-    tools = [tool_of(tool) for tool in listed(offered, "tools")]
-    for message in messages:
-        tools += [tool for tool in map(tool_of, message.pop("tools", [])) if tool not in tools]
-    return tools
 
 
 def opening(system: str | None) -> list[Message]:
@@ -129,205 +284,33 @@ def _place_images(messages: list[Message], fields: dict[str, Any], cfg: FieldSet
                 message["content"] = message["content"].replace("<image>\n", IMAGE).replace("<image>", IMAGE)
     showing = [message for message in messages if "images" in message]
     if (places := sum(message["images"].count(None) for message in showing)) != len(paths):
-        raise Malformed(f"it names {len(paths)} pictures, but has {places} places for them")
+        raise UserError(f"it names {len(paths)} pictures, but has {places} places for them")
     for message in showing:
         names = [(path or paths.pop(0)).removeprefix("file://") for path in message["images"]]
         if remote := [name for name in names if re.match(r"https?://|data:", name)]:
-            raise Malformed(f"a picture must be a local file, not {excerpt(remote[0])}")
+            raise UserError(f"a picture must be a local file, not {excerpt(remote[0])}")
         message["images"] = [str(Path(folder).expanduser() / Path(name).expanduser()) for name in names]
 
 
-def parse_prompt(row: Row, cfg: FieldSettings, note: Callable[[str], None] = lambda what: None) -> Conversation:
-    """The turns that a reply is to follow. Replies that the row has for them are left aside."""
-    fields = lowered(row.fields())
-    prompt = (cfg.prompt_field or "").lower() or next((name for name in PROMPTS if fields.get(name)), None)
-    if prompt and not cfg.messages_field:
-        cfg, fields = replace(cfg, response_field="no reply"), fields | {"no reply": []}
-    elif not any(fields.get(name) for name in ((cfg.messages_field or "").lower(), *TURNS)):
-        raise row.error(_NO_PROMPT)
-    conversation = parse(row._replace(value=fields), cfg, note)
-    while conversation.messages and conversation.messages[-1]["role"] == "assistant":
-        note("the reply at the end of a prompt is left out")
-        conversation.messages.pop()
-    if not any(message["content"].strip() for message in conversation.messages):
-        raise row.error("the prompt is empty")
-    return conversation
-
-
-def split_prompt(row: Row, cfg: FieldSettings) -> tuple[Any, dict[str, Any]]:
-    """What a reward function gets: the prompt as the row has it, and the other fields."""
-    columns = {"messages": row.value} if isinstance(row.value, list) else dict(row.fields())
-    names = {key.strip().lower(): key for key in reversed(columns)}
-    named = cfg.prompt_field or cfg.messages_field
-    candidates = [named.lower()] if named else [*PROMPTS, *TURNS]
-    present = [names[name] for name in candidates if name in names]
-    name = next((name for name in present if columns[name] not in (None, "", [])), None)
-    if name is None:
-        raise row.error("the prompt is empty")
-    return columns.pop(name), columns
-
-
-def parse_pair(row: Row, cfg: FieldSettings, note: Callable[[str], None]) -> list[Conversation]:
-    """The chosen and the rejected conversation. Only the turns in which they differ are scored."""
-    row = _with_sides(row, cfg)
-    try:
-        sides = [row.get("chosen"), row.get("rejected")]
-        sides = [turns_in(side, "assistant") or side if isinstance(side, str) else side for side in sides]
-    except Malformed as problem:
-        raise row.error(problem) from None
-    fields = {name: value for name, value in lowered(row.fields()).items() if name not in ("chosen", "rejected")}
-    has_prompt = cfg.prompt_field or cfg.messages_field or any(map(fields.get, (*PROMPTS, *TURNS)))
-    if not has_prompt and all(isinstance(side, str) for side in sides):
-        start = os.path.commonprefix(sides)  # both texts begin with the prompt, up to a word's end if there is one
-        word_end = max(start.rfind(" "), start.rfind("\n"), 0)
-        prompt = start[:word_end] or start
-        fields["prompt"] = prompt
-        sides = [side[len(prompt) :] for side in sides]
-        has_prompt = bool(prompt)
-    context, tools = parse_prompt(row._replace(value=fields), cfg, note) if has_prompt else ([], None)
-
-    pair = []
-    for side in sides:
-        rest = {} if has_prompt else fields  # the row's system prompt and tools, unless `context` has them
-        turns, own_tools = parse(row._replace(value=rest | {"prompt": [], "response": side}), FieldSettings(), note)
-        repeats_prompt = any(turn["role"] != "assistant" and turn in context[-1:] for turn in turns)
-        system = [turn for turn in context if turn["role"] == "system" and turn not in turns]
-        pair.append(Conversation(copy.deepcopy(system if repeats_prompt else context) + turns, tools or own_tools))
-    if all(turn["role"] == "assistant" for turn in pair[0].messages):
-        raise row.error(_NO_PROMPT)
-    for first, second in zip(pair[0].messages, pair[1].messages, strict=False):
-        if first != second:
-            break
-        for shared in (first, second):
-            shared["weight"] = 0.0
-            shared.pop("parts", None)
-    return pair
-
-
-def _with_sides(row: Row, cfg: FieldSettings) -> Row:
-    """In ms-swift's layout the row itself is the chosen conversation, and a field holds what is rejected."""
-    fields = lowered(row.fields())
-    name = next((name for name in ("rejected_response", "rejected_messages") if filled(fields.get(name))), None)
-    if not name or filled(fields.get("chosen")):
-        return row
-    sides = {"rejected": fields.pop(name)}
-    turns = (cfg.messages_field or "").lower() or next((name for name in TURNS if fields.get(name)), None)
-    try:
-        if turns in fields:
-            sides["chosen"] = listed(fields[turns], turns)
-            if name == "rejected_response":
-                sides["chosen"] = sides["chosen"][-1:]
-            else:
-                del fields[turns]
-        elif response := _choose(fields, cfg.response_field, RESPONSES):
-            sides["chosen"] = fields.pop(response)
-    except Malformed as problem:
-        raise row.error(problem) from None
-    return row._replace(value=fields | sides)
-
-
-def verdict(row: Row, cfg: FieldSettings) -> tuple[Row, bool]:
-    """The row without its `label` or `kto_tag`, and whether its reply is one to imitate."""
-    if not isinstance(row.value, dict):
-        return row, True
-    fields, wanted = dict(row.value), True
-    named = [name.lower() for name in (cfg.prompt_field, cfg.response_field) if name]
-    for key, value in row.value.items():
-        name = str(key).strip().lower()
-        word = str(value).strip().lower() if isinstance(value, str | int) else ""
-        if name == "kto_tag" or "completion" in lowered(row.value):  # outside TRL's layout, 0 or 1 may be a class
-            word = {"0": "false", "1": "true"}.get(word, word)
-        if name in ("label", "kto_tag") and name not in named and word in ("true", "false"):
-            wanted = wanted and word == "true"
-            del fields[key]
-    return row._replace(value=fields), wanted
-
-
-def _choose(fields: dict[str, Any], given: str | None, usual: tuple[str, ...]) -> str | None:
-    """The field to read: `given`, or else one of the `usual` names.
-
-    A filled field is preferred, because a table gives every row all columns, even those that the row does not use.
-    """
-    if given and given.lower() not in fields:
-        raise Malformed(f"no field '{given}' among {list(fields)}")
-    present = [given.lower()] if given else [name for name in usual if name in fields]
-    for name in present:
-        if fields[name] not in (None, "", []):
-            return name
-    return present[0] if present else None
-
-
-def _turns(fields: dict[str, Any], cfg: FieldSettings, note: Note) -> list[Message]:
-    turns = _choose(fields, cfg.messages_field, TURNS)
-    prompt = _choose(fields, cfg.prompt_field, PROMPTS)
-    response = _choose(fields, cfg.response_field, RESPONSES)
-    if turns and not (prompt and response and (cfg.prompt_field or cfg.response_field or not fields[turns])):
-        return messages_of(listed(fields.pop(turns), turns), note)
-    if not (prompt and response):
-        hint = "Name them with --messages_field, or --prompt_field and --response_field"
-        raise Malformed(f"no conversation in the fields {list(fields)}. {hint}")
-
-    messages = []
-    for pair in listed(fields.pop("history", None), "history"):
-        if not isinstance(pair, list) or len(pair) != 2:
-            raise Malformed("history must be a list of [prompt, response] pairs")
-        messages += _as_turns(pair[0], "user", note) + _as_turns(pair[1], "assistant", note)
-    question = fields.pop(prompt)
-    if isinstance(question, str):
-        question = turns_in(question, "user") or question
-    further_fields = () if cfg.prompt_field else ("question", "input", "context")  # as Alpaca and Dolly have them
-    for name in further_fields:
-        if name != response and isinstance(fields.get(name), str | int | float) and isinstance(question, str | None):
-            question = "\n\n".join(filter(str.strip, [question or "", text_of(fields.pop(name), name)]))
-    # Replies that stand within the prompt are context, and are not trained.
-    asked = [untrained(turn) if turn["role"] == "assistant" else turn for turn in _as_turns(question, "user", note)]
-    return messages + asked + _as_turns(fields.pop(response, None), "assistant", note)
-
-
-def _as_turns(value: Any, role: str, note: Note) -> list[Message]:
-    """A prompt or a response may itself be a turn, or a list of turns."""
-    if isinstance(value, str) and (turns := turns_in(value, role)):
-        if role == "assistant" and len(turns) > 1:
-            note("a reply spells a list of turns, and is read as those turns. Under `messages` it would stay text")
-        value = turns
-    if isinstance(value, dict) and lowered(value).keys() & {"role", "from"}:
-        value = [value]
-    if isinstance(value, list) and all(isinstance(turn, dict) and _is_turn(turn) for turn in value):
-        return messages_of(value, note)
-    if isinstance(value, list):  # the parts of one content
-        return messages_of([{"role": role, "content": value}], note)
-    return [{"role": role} | content_of(value, role, f"{role}'s text")]
-
-
-def _is_turn(item: dict) -> bool:
-    return "type" not in item or bool(item.get("role"))
-
-
 def split_transcripts(row: Row, cfg: FieldSettings) -> Row:
-    """The row with lists of turns in place of its transcripts. Only a chat model wants that."""
-    if not isinstance(row.value, dict):
+    """The row with turns in place of texts that have `Human:` and `Assistant:`. Only a chat model wants that."""
+    if not isinstance(row.value, dict) or "Human:" not in str(row.value):
         return row
-    if not any(isinstance(value, str) and "Human:" in value for value in row.value.values()):
-        return row
-    fields = lowered(row.value)
-    found: dict[str, Any] = {}
+    fields, found = _fields(row, cfg), {}
     prompts = [cfg.prompt_field.lower()] if cfg.prompt_field else PROMPTS
-    responses = [cfg.response_field.lower()] if cfg.response_field else RESPONSES
     for name in prompts:
-        turns = _split(fields.get(name))
-        if turns and turns[-1] == {"role": "assistant", "content": ""}:  # it asks for the reply
-            found[name] = turns[:-1]
-    if found:  # the space after the colon belongs to the transcript
-        for name in (*responses, "chosen", "rejected"):
-            if isinstance(fields.get(name), str):
-                found[name] = fields[name].lstrip(" ")
+        if (said := _split(fields.get(name)))[-1:] == [{"role": "assistant", "content": ""}]:  # it asks for the reply
+            found[name] = said[:-1]
+    for name in (*RESPONSES, *_named(cfg), "chosen", "rejected") if found else ():
+        if isinstance(fields.get(name), str):
+            fields[name] = fields[name].lstrip(" ")  # the space after the colon belongs to the transcript
     for name in ("chosen", "rejected", (cfg.messages_field or "").lower(), *TURNS):
-        if turns := _split(fields.get(name)):
-            found[name] = turns
+        if said := _split(fields.get(name)):
+            found[name] = said
     has_other = cfg.messages_field or any(filled(fields.get(name)) for name in (*prompts, *TURNS, "chosen"))
-    if not has_other and (turns := _split(fields.get("text"))):
-        found |= {"messages": turns, "text": None}
-    return row._replace(value=fields | found) if found else row
+    if not has_other and (said := _split(fields.get("text"))):
+        found |= {"messages": said, "text": None}
+    return row._replace(value=fields | found)
 
 
 def _split(text: Any) -> list[Message]:

@@ -1,45 +1,60 @@
 """What SFT and DPO train on: conversations or pairs, split into training and validation."""
 
+import datetime
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from common import files
-from common.batching import Batch, hold_out, of_step
-from common.chat import example_cache
+from common import files, finding
+from common.batching import Batch, of_step
+from common.cache import cached
 from common.chat.chat import Chat, adopt_system
 from common.chat.examples import Examples, ExampleSettings
 from common.chat.packing import PackSettings, lay_out
+from common.chat.splitting import SplitSettings, split
+from common.chat.template import named_templates
 from common.parallel import World
-from common.settings import CacheSettings
-from common.tables.rows import RowSettings, name_of, repeatable, validation_of
+from common.settings import ROOT, CacheSettings, FileSettings
+from common.tables.rows import Row, RowSource, files_of, name_of, repeatable, validation_of
+from model import ModelConfig
+from model_hf import HFConfig
+
+MIN_CACHED_BYTES = 2_000_000  # of all the files. Less data is read in seconds, and would only clutter the cache
 
 
 @dataclass(kw_only=True)
-class ConversationSettings(ExampleSettings, PackSettings, RowSettings, CacheSettings):
+class ConversationSettings(ExampleSettings, PackSettings, SplitSettings, CacheSettings):
     pass
+
+
+def context_of(config: ModelConfig) -> int:
+    """The most tokens of a row. model.py's rotary positions go on past a short context; a table of them does not."""
+    return config.seq_len if isinstance(config, HFConfig) else max(config.seq_len, 2048)
 
 
 class Conversations:
     """Conversations or preference pairs, split into training and validation. Each epoch has a new order."""
 
-    def __init__(self, cfg: ConversationSettings, chat: Chat, seed: int, kind: type[Examples] = Examples) -> None:
+    def __init__(
+        self, cfg: ConversationSettings, chat: Chat, seed: int, kind: type[Examples] = Examples, context: int = 2048
+    ) -> None:
         self.cfg, self.seed, self.tokenizer, self.name = cfg, seed, chat.tokenizer, name_of(cfg.data)
-        self._val_rows = repeatable(cfg, cfg.data, "train")
-        self.examples = self.val_examples = example_cache.read(kind, self._val_rows, cfg.data, "train", chat, cfg)
+        self._chat, self._kind, self._context = chat, kind, context
+        self.examples, self._val_rows = self._read(cfg.data, "train")
+        self.val_examples = self.examples
         adopt_system(chat, cfg, self.examples.systems)
-        val_data = validation_of(cfg)
-        # A row may give several examples, which must not be split between training and validation.
-        rows = np.unique(self.examples.row_numbers)
-        _, held_out = hold_out(len(rows), 0 if val_data else cfg.val_fraction)
-        is_held_out = np.isin(self.examples.row_numbers, rows[held_out])
-        self.train, self.val = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
+        if val_data := validation_of(cfg):
+            self.val_examples, self._val_rows = self._read(val_data, "validation")
+
+        # A row may give several examples, which stay together. If all rows have one prompt, their replies count.
+        _, firsts, owners = np.unique(self.examples.row_numbers, return_index=True, return_inverse=True)
+        column = 0 if np.ptp(self.examples.keys[:, 0]) else 1
+        sides = split(self.examples.keys[firsts, column], cfg, self.val_examples.keys[:, column] if val_data else None)
+        self.train, self.val = (np.flatnonzero(np.isin(owners, side)) for side in sides)
         if val_data:
-            self._val_rows = repeatable(cfg, val_data, "validation")
-            self.val_examples = example_cache.read(kind, self._val_rows, val_data, "validation", chat, cfg)
             self.val = np.arange(len(self.val_examples))
         sizes = self.examples.lengths.reshape(len(self.examples), -1).sum(axis=1)
         self.longest, self.mean_tokens = int(sizes.max()), float(sizes.mean())
@@ -48,6 +63,28 @@ class Conversations:
 
     def __len__(self) -> int:
         return len(self.train)
+
+    def _read(self, data: RowSource, split: finding.Split) -> tuple[Examples, Callable[[], Iterator[Row]]]:
+        """The examples, from the cache if the files are large, and a function that gives their rows again."""
+        cfg, chat, rows = self.cfg, self._chat, repeatable(self.cfg, data, split)
+        paths = [] if callable(data) else files_of(cfg, data, split).files
+
+        def read() -> Examples:
+            return self._kind(rows(), name_of(data), chat, cfg, self._context)
+
+        if chat.gallery or sum(path.stat().st_size for path in paths) < MIN_CACHED_BYTES:
+            return read(), rows
+        tokenizer, sources = chat.tokenizer, [chat.template.source, *named_templates(chat.tokenizer).values()]
+        key = [
+            {str(path): files.file_digest(path) for path in paths},
+            [files.file_digest(path) for path in sorted(ROOT.glob("common/**/*.py"))],  # users edit the code
+            [getattr(cfg, name) for name in ExampleSettings().values() | FileSettings().values()],
+            [self._kind.__name__, self._context, sources, tokenizer.fingerprint, tokenizer.special, tokenizer.config],
+            "strftime_now" in str(sources) and str(datetime.date.today()),
+        ]
+        next(rows(), None)  # so that the readers give their notices, such as of files that are passed over
+        folder = cached(cfg.cache_dir, f"examples-{files.digest(key)}", lambda draft: read().save(draft))
+        return self._kind.load(folder, name_of(data), chat), rows
 
     def held_out_rows(self) -> Iterator[Any]:
         numbers = set(self.val_examples.row_numbers[self.val].tolist())

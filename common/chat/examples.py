@@ -5,11 +5,9 @@ import hashlib
 import itertools
 import math
 from array import array
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -19,38 +17,35 @@ from common import files
 from common.chat import conversations, replies
 from common.chat.chat import Chat, Encoded, Rendered
 from common.chat.conversations import Conversation
-from common.chat.skeletons import Skeletons
+from common.chat.splitting import key_of
 from common.chat.template import Templates
+from common.chat.turns import Message, Note
 from common.console import UserError, progress
 from common.tables.records import Row
 from model_vision import FIRST_IMAGE_ID
 
 _GROUP = 128  # rows that are encoded at once
-_ARRAYS = ("row_numbers", "ids", "weights", "ends", "lengths")
+_ARRAYS = ("row_numbers", "ids", "weights", "ends", "lengths", "keys")
 
 
 @dataclass(kw_only=True)
 class ExampleSettings(conversations.FieldSettings):
-    seq_len: int = 2048  # conversations are truncated to this many tokens, after a whole reply if possible
+    seq_len: int | None = None  # cut conversations to this many tokens, after a reply if possible; None: cut none
     mask_prompt: bool = True  # train on replies only; False: on every token
 
     LIMITS: ClassVar[dict] = {"seq_len": (2, math.inf)}
 
 
+@dataclass
 class Tally:
     """What happened to the rows that were not taken as they are."""
 
-    def __init__(self) -> None:
-        self.rows_read = 0
-        self.notes: Counter[str] = Counter()
-        self._first_place: dict[str, str] = {}
-        self._last_place: dict[str, str] = {}
+    rows_read: int = 0
+    notes: dict[str, tuple[int, str, str]] = field(default_factory=dict)  # how often, where first, and where last
 
     def note(self, what: str, where: str) -> None:
-        if self._last_place.get(what) != where:  # both sides of a pair count once
-            self.notes[what] += 1
-        self._first_place.setdefault(what, where)
-        self._last_place[what] = where
+        count, first, last = self.notes.get(what, (0, where, None))
+        self.notes[what] = (count + (where != last), first, where)  # both sides of a pair count once
 
     @contextmanager
     def reading(self, skip_bad_rows: bool) -> Iterator[None]:
@@ -64,12 +59,14 @@ class Tally:
             self.note("dropped, malformed", str(error))
 
     def report(self, name: str, more: str = "") -> str:
-        cut, dropped = (sum(n for what, n in self.notes.items() if what.startswith(x)) for x in ("trunc", "drop"))
+        cut, dropped = (
+            sum(n for what, (n, _, _) in self.notes.items() if what.startswith(x)) for x in ("trunc", "drop")
+        )
         summary = f"{name}: {self.rows_read:,} rows read, {cut:,} truncated, {dropped:,} dropped{more}"
         return "\n".join([summary, *self.details()])
 
     def details(self) -> list[str]:
-        return [f"  {count:,} x {what} (first: {self._first_place[what]})" for what, count in self.notes.items()]
+        return [f"  {count:,} x {what} (first: {first})" for what, (count, first, _) in self.notes.items()]
 
 
 class Examples:
@@ -77,30 +74,36 @@ class Examples:
 
     SEQUENCES = 1  # in an example
 
-    def __init__(self, rows: Iterator[Row], name: str, chat: Chat, cfg: ExampleSettings) -> None:
-        self.name, self.chat, self.cfg = name, chat, cfg
-        self.tally = Tally()
-        self._digest = hashlib.sha256()
-        self._first: Encoded | None = None
-        self._longest_token = max(map(len, chat.tokenizer.vocab))
-        self._skeletons = Skeletons(chat)
+    def __init__(self, rows: Iterator[Row], name: str, chat: Chat, cfg: ExampleSettings, context: int = 2048) -> None:
+        """Unless seq_len is given, a row with more tokens than `context` is refused."""
+        self.name, self.chat, self.cfg, self.tally = name, chat, cfg, Tally()
         self.systems: set[str | None] = set()  # the rows' system prompts, until two differ
+        self._limit, self._digest = cfg.seq_len or context, hashlib.sha256()
+        self._longest_token = max(map(len, chat.tokenizer.vocab))
         ids, weights, ends, origins = array("B"), array("B"), array("q", [0]), array("q")
-        dtype = np.uint32 if chat.gallery else chat.tokenizer.dtype
+        dtype, first = np.uint32 if chat.gallery else chat.tokenizer.dtype, ""
         rendered = self._render(progress("reading", None, iterable=rows, unit=" rows"))
-        for number, row, encoded in self._encode(rendered):
-            for example, length in self._fit_row(row, encoded):
-                ids.frombytes(example.ids[:length].astype(dtype).tobytes())
-                weights.frombytes(example.weights[:length].tobytes())
-                ends.append(ends[-1] + length)
-                origins.append(number)
-        self.row_numbers = np.frombuffer(origins, np.int64)[:: self.SEQUENCES]  # of each example, from 0
+        while group := list(itertools.islice(rendered, _GROUP)):
+            encoded = iter(chat.encode([one for *_, sequences in group for one in sequences], self._limit))
+            for origin, row, sequences in group:
+                examples = list(itertools.islice(encoded, len(sequences)))
+                if examples and not first:
+                    first = (
+                        f"\nThe first one renders as:\n{chat.marked(examples[0].ids[:400], examples[0].weights[:400])}"
+                    )
+                for example, length in self._fit(row, examples):
+                    ids.frombytes(example.ids[:length].astype(dtype).tobytes())
+                    weights.frombytes(example.weights[:length].tobytes())
+                    ends.append(ends[-1] + length)
+                    origins.extend(origin)
+        columns = np.frombuffer(origins, np.int64).reshape(-1, 3)[:: self.SEQUENCES]
+        self.row_numbers = columns[:, 0]  # of each example, from 0
+        self.keys = columns[:, 1:]  # (examples, 2): of the row's prompt, and of the whole row
         self.ids, self.weights = np.frombuffer(ids, dtype), np.frombuffer(weights, np.float16)
         self.ends = np.frombuffer(ends, np.int64)
         self.lengths = np.diff(self.ends)
         self.fingerprint = self._digest.hexdigest()[:16]  # of the conversations: a template may print today's date
         if not len(self):
-            first = f"\nThe first one renders as:\n{self.marked(*self._first[:2], limit=400)}" if self._first else ""
             raise UserError(f"no row can be trained on.\n{self.report()}{first}")
 
     def __len__(self) -> int:
@@ -111,56 +114,48 @@ class Examples:
         return [(self.ids[start:end], self.weights[start:end]) for start, end in itertools.pairwise(borders)]
 
     def save(self, folder: Path) -> None:
-        for name in _ARRAYS:
-            np.save(folder / f"{name}.npy", getattr(self, name))
+        np.savez(folder / "arrays.npz", **{name: getattr(self, name) for name in _ARRAYS})
+        template = self.chat.tokenizer.config.get("chat_template")
         state = {"fingerprint": self.fingerprint, "systems": list(self.systems), "tally": vars(self.tally)}
-        files.write_json(folder / "state.json", state | {"templates": self.chat.tokenizer.config.get("chat_template")})
+        files.write_json(folder / "state.json", state | {"template": template})
 
     @classmethod
-    def load(cls, folder: Path, name: str, chat: Chat, cfg: ExampleSettings) -> Self:
+    def load(cls, folder: Path, name: str, chat: Chat) -> Self:
         """As they were saved. `chat` gets the extensions that reading them gave its template."""
         examples, state = cls.__new__(cls), files.read_json(folder / "state.json")
-        examples.name, examples.chat, examples.cfg = name, chat, cfg
-        vars(examples).update({name: np.load(folder / f"{name}.npy") for name in _ARRAYS})
-        examples.fingerprint, examples.systems, examples.tally = state["fingerprint"], set(state["systems"]), Tally()
-        vars(examples.tally).update(state["tally"])
-        if state["templates"] != chat.tokenizer.config.get("chat_template"):
-            chat.tokenizer.config["chat_template"] = state["templates"]
+        vars(examples).update(np.load(folder / "arrays.npz"), name=name, chat=chat, fingerprint=state["fingerprint"])
+        examples.systems, examples.tally = set(state["systems"]), Tally(**state["tally"])
+        if state["template"] != chat.tokenizer.config.get("chat_template"):
+            chat.tokenizer.config["chat_template"] = state["template"]
             chat.templates = Templates(chat.tokenizer)
         return examples
 
-    def _encode(self, rows: Iterator[tuple[int, Row, list[Rendered]]]) -> Iterator[tuple[int, Row, list[Encoded]]]:
-        """The tokenizer works on one group of rows while Python renders the next."""
-        group = list(itertools.islice(rows, _GROUP))
-        with ThreadPoolExecutor(1) as pool:
-            while group:
-                texts = [one for _, _, sequences in group for one in sequences]
-                encoding = pool.submit(self.chat.encode, texts, self.cfg.seq_len)
-                following = list(itertools.islice(rows, _GROUP))
-                encoded = iter(encoding.result())
-                yield from ((number, row, [next(encoded) for _ in sequences]) for number, row, sequences in group)
-                group = following
-
-    def _render(self, rows: Iterable[Row]) -> Iterator[tuple[int, Row, list[Rendered]]]:
+    def _render(self, rows: Iterable[Row]) -> Iterator[tuple[list[int], Row, list[Rendered]]]:
+        """Each row's number and keys, the row, and its sequences."""
         for number, row in enumerate(rows):
             with self.tally.reading(self.cfg.skip_bad_rows):
-                sequences = [one for conversation in self._parse(row) for one in self._render_one(row, conversation)]
-                yield number, row, sequences
+                note = functools.partial(self.tally.note, where=row.where)
+                turns = conversations.split_transcripts(row, self.cfg) if self.chat.has_roles else row
+                if parsed := self._parse(turns, note):
+                    with row.named_in_errors():
+                        sequences = [one for conversation in parsed for one in self._render_one(conversation, note)]
+                    yield [number, *self._keys(parsed[0].messages)], row, sequences
 
-    def _with_turns(self, row: Row) -> Row:
-        return conversations.split_transcripts(row, self.cfg) if self.chat.has_roles else row
+    def _parse(self, row: Row, note: Note) -> list[Conversation]:
+        row, wanted = conversations.without_label(row, self.cfg)
+        conversation = conversations.parse(row, self.cfg, note)
+        if wanted and conversation.messages:
+            return [conversation]
+        note("dropped, no turns" if wanted else "dropped, labelled false: a reply not to imitate")
+        return []
 
-    def _parse(self, row: Row) -> list[Conversation]:
-        row, wanted = conversations.verdict(self._with_turns(row), self.cfg)
-        conversation = conversations.parse(row, self.cfg, lambda what: self.tally.note(what, row.where))
-        if not wanted:
-            self.tally.note("dropped, labelled false: a reply not to imitate", row.where)
-            return []
-        if not conversation.messages:
-            self.tally.note("dropped, no turns", row.where)
-        return [conversation] if conversation.messages else []
+    def _keys(self, messages: list[Message]) -> list[int]:
+        prompt = list(itertools.takewhile(lambda turn: not replies.is_trained(turn), messages))
+        gallery, paths = self.chat.gallery, [path for turn in prompt for path in turn.get("images", [])]
+        pictures = [gallery.digests[gallery.numbers[path]] for path in paths] if gallery else []
+        return [key_of(prompt, pictures), key_of(messages)]
 
-    def _render_one(self, row: Row, conversation: Conversation) -> list[Rendered]:
+    def _render_one(self, conversation: Conversation, note: Note) -> list[Rendered]:
         messages = conversation.messages
         if len(self.systems) < 2:
             self.systems.add(conversation.system)
@@ -171,42 +166,37 @@ class Examples:
             if not (reply["content"].strip() or "tool_calls" in reply or "reasoning_content" in reply):
                 reply["weight"] = 0.0  # it would teach the model to say nothing
         while answers and messages[-1] is not answers[-1]:
-            self.tally.note("turns after the last reply ignored", row.where)
+            note("turns after the last reply ignored")
             messages.pop()
-        with row.named_in_errors():
-            self._digest.update(self.chat.templates.variant(conversation).encode())
-            kept = replies.within(conversation, self.cfg.seq_len, self._longest_token)
-            if plain := self._skeletons.render(kept):
-                sequences, mended = [plain], False
-            else:
-                note = functools.partial(self.tally.note, where=row.where)
-                sequences, mended = replies.as_asked(self.chat, kept, self.cfg.seq_len, note)
-            if len(sequences) > 1 and self.SEQUENCES > 1:
-                raise UserError(
-                    "the sides differ in several replies, and the chat template rewrites a reply once another follows. "
-                    "End both sides at the first reply in which they differ"
-                )
+        self._digest.update(self.chat.templates.variant(conversation).encode())
+        kept = replies.within(conversation, self._limit, self._longest_token)
+        sequences, mended = replies.as_asked(self.chat, kept, self._limit, note)
+        if len(sequences) > 1 and self.SEQUENCES > 1:
+            raise UserError(
+                "the sides differ in several replies, and the chat template rewrites a reply once another follows. "
+                "End both sides at the first reply in which they differ"
+            )
         self._digest.update(repr(sequences[-1].images).encode() + (b"mended" if mended else b""))
         return sequences
 
-    def _fit_row(self, row: Row, examples: list[Encoded]) -> list[tuple[Encoded, int]]:
+    def _fit(self, row: Row, examples: list[Encoded]) -> list[tuple[Encoded, int]]:
         """A row's sequences, each with the number of tokens to keep; none if one side of a pair cannot be used."""
-        self._first = self._first or next(iter(examples), None)
-        fits = [self._fit(example) for example in examples]
-        if self.SEQUENCES == 1 and len(fits) > 1 and fits[0][0] and not fits[-1][0]:  # one example for each reply
-            fits[-1] = (0, f"truncated to seq_len={self.cfg.seq_len}, at the end of a reply")
-        length, what = min(fits, key=lambda fit: (fit[0] > 0, not fit[1]), default=(0, ""))  # the worst outcome
+        limit, is_pair = self._limit, self.SEQUENCES > 1
+        fits = [self._fit_one(row, example) for example in examples]
+        if is_pair and np.array_equal(examples[0].ids[:limit], examples[1].ids[:limit]):
+            fits = [(0, f"dropped, chosen and rejected are the same within seq_len={limit}")]
+        if not is_pair and fits[0][0] and not fits[-1][0]:  # one example for each reply
+            fits[-1] = (0, f"truncated to seq_len={limit}, at the end of a reply")
+        length, what = min(fits, key=lambda fit: (fit[0] > 0, not fit[1]))  # the worst outcome
         if what:
             longest = max(len(example.ids) for example in examples)  # a very long row is not encoded to its end
-            self.tally.note(
-                what, f"{row.where}, of {longest:,} tokens or more" if longest > self.cfg.seq_len else row.where
-            )
-        if self.SEQUENCES > 1 and not length:
+            self.tally.note(what, f"{row.where}, of {longest:,} tokens or more" if longest > limit else row.where)
+        if is_pair and not length:
             return []
         return [(example, fit[0]) for example, fit in zip(examples, fits, strict=True) if fit[0]]
 
-    def _fit(self, example: Encoded) -> tuple[int, str]:
-        limit, wanted = self.cfg.seq_len, example.turn_ends[-1] if example.turn_ends else 0
+    def _fit_one(self, row: Row, example: Encoded) -> tuple[int, str]:
+        limit, wanted = self._limit, max(example.turn_ends, default=0)
         if not self.cfg.mask_prompt:
             example.weights[:], wanted = example.ids < FIRST_IMAGE_ID, len(example.ids)
         example.weights[:1] = 0  # nothing predicts the first token
@@ -216,6 +206,11 @@ class Examples:
             wanted = int(np.flatnonzero(example.weights)[-1]) + 1  # only turns that are no replies are trained
         if wanted <= limit:
             return wanted, ""
+        if not self.cfg.seq_len:
+            raise UserError(
+                f"{row.where} has {wanted:,} tokens or more, which is past the model's context. Give --seq_len={limit} "
+                "to cut such rows there, or shorten them, or start from a model with a longer context"
+            )
         if fitting := [end for end in example.turn_ends if end <= limit]:
             return fitting[-1], f"truncated to seq_len={limit}, at the end of a reply"
         if example.weights[:limit].any():
@@ -230,8 +225,8 @@ class Examples:
         numbered = ((index + 1, tokens) for index in range(min(count, len(self))) for tokens in self[index])
         return "\n".join(f"--- example {number} ---\n{self.marked(*tokens)}" for number, tokens in numbered)
 
-    def marked(self, ids: np.ndarray, weights: np.ndarray, limit: int | None = None) -> str:
-        return self.chat.marked(ids[:limit], weights[:limit])
+    def marked(self, ids: np.ndarray, weights: np.ndarray) -> str:
+        return self.chat.marked(ids, weights)
 
 
 class Pairs(Examples):
@@ -239,15 +234,9 @@ class Pairs(Examples):
 
     SEQUENCES = 2
 
-    def _parse(self, row: Row) -> list[Conversation]:
-        row = self._with_turns(row)
-        chosen, rejected = conversations.parse_pair(row, self.cfg, lambda what: self.tally.note(what, row.where))
-        if chosen == rejected:
-            self.tally.note("dropped, chosen and rejected are the same", row.where)
-        return [] if chosen == rejected else [chosen, rejected]
-
-    def _fit_row(self, row: Row, examples: list[Encoded]) -> list[tuple[Encoded, int]]:
-        if examples and np.array_equal(examples[0].ids[: self.cfg.seq_len], examples[1].ids[: self.cfg.seq_len]):
-            self.tally.note(f"dropped, chosen and rejected are the same within seq_len={self.cfg.seq_len}", row.where)
-            return []
-        return super()._fit_row(row, examples)
+    def _parse(self, row: Row, note: Note) -> list[Conversation]:
+        chosen, rejected = conversations.parse_pair(row, self.cfg, note)
+        if chosen != rejected:
+            return [chosen, rejected]
+        note("dropped, chosen and rejected are the same")
+        return []

@@ -23,7 +23,7 @@ def within(conversation: Conversation, limit: int, longest_token: int) -> Conver
         return conversation
     for number, message in enumerate(messages):
         if past and message["role"] == "assistant":
-            last = message | {"weight": 1.0} if any(map(_is_trained, messages[number:])) else message
+            last = message | {"weight": 1.0} if any(map(is_trained, messages[number:])) else message
             return conversation._replace(messages=[*messages[:number], last])  # its weight gets the cut reported
         past = past or (tokens > limit and message["role"] == "user")
         tokens += 1 + len(message["content"].rpartition(_CLOSE)[2].strip()) // longest_token
@@ -40,7 +40,7 @@ def as_asked(chat: Chat, conversation: Conversation, limit: int, note: Note) -> 
     sequences: list[Rendered] = []
     context: list[Message] = []
     for number, message in enumerate(messages):
-        if not _is_trained(message):
+        if not is_trained(message):
             continue
         turns = context + messages[len(context) : number + 1]
         sequences.append(_last_reply(chat, conversation._replace(messages=turns)))
@@ -62,7 +62,7 @@ def _fills(chat: Chat, sequence: Rendered, limit: int) -> bool:
     return len(chat.encode([Rendered(prompt, [], sequence.images)], limit)[0].ids) >= limit
 
 
-def _is_trained(message: Message) -> bool:
+def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight", 1.0) > 0
 
 
@@ -77,7 +77,7 @@ def _checked(chat: Chat, conversation: Conversation) -> Rendered | None:
     """The conversation as the template writes it, if that is right for every trained reply."""
     messages, whole = conversation.messages, chat.render(conversation)
     numbers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
-    trained = [number for number in numbers if _is_trained(messages[number])]
+    trained = [number for number in numbers if is_trained(messages[number])]
     spans = []
     for number, (start, end, weight) in zip(numbers, whole.replies, strict=True):
         is_asked = weight > 0 and number > 0 and messages[number - 1]["role"] != "assistant"

@@ -1,5 +1,9 @@
-"""Running a chat template in Jinja's sandbox, as transformers does, and noting what each message became."""
+"""Choosing a chat template, extending it where it falls short, and running it in Jinja's sandbox, as transformers does.
 
+Arguments and extensions are written into the template's source, so every program that runs the saved one has them.
+"""
+
+import copy
 import itertools
 import json
 import re
@@ -80,6 +84,8 @@ SYSTEM_AS_USER = r"""{%- if messages[0]['role'] == 'system' and messages[1:] and
 {%- endif %}
 """
 
+Pieces = list[tuple[int | None, str]]  # a text, each piece with the number of the message that it came from, if any
+
 _MARK = uuid.uuid4().hex  # no text holds it
 _SOME_REPLY = "reply"  # labels a reply that lost its number because the template rebuilt it, as Mistral's do
 
@@ -101,58 +107,13 @@ def _raise(message: str) -> None:
     raise jinja2.TemplateError(message)
 
 
-def _for_template(message: Message, null_content: bool, json_arguments: bool) -> Message:
-    if reasoning := message.get("reasoning_content"):
-        message = message | {"reasoning": reasoning, "thinking": reasoning}  # templates differ in the name they read
-    if "tool_calls" in message and null_content:
-        message = message | {"content": message["content"] or None}
-    if "tool_calls" in message and json_arguments:
-        calls = []
-        for call in message["tool_calls"]:
-            calls.append(call | {"function": call["function"] | {"arguments": _to_json(call["function"]["arguments"])}})
-        message = message | {"tool_calls": calls}
-    return message
-
-
-def _inspected(tree: nodes.Template) -> tuple[set[str], set[str], bool]:
-    """The texts that a template searches for, those that it compares with, and whether that is all that it asks."""
-    sought: set[str] = set()
-    compared: set[str] = set()
-    is_transparent = True
-
-    def texts(node: nodes.Node) -> set[str]:
-        constants = [node] if isinstance(node, nodes.Const) else node.find_all(nodes.Const)
-        return {one.value for one in constants if isinstance(one.value, str)}
-
-    for test in tree.find_all(nodes.Compare):
-        for operand in test.ops:
-            compared |= texts(test.expr) | texts(operand)
-            if operand.op in ("in", "notin") and not isinstance(operand.expr, nodes.List | nodes.Tuple):
-                sought |= texts(test.expr)
-                is_transparent &= isinstance(test.expr, nodes.Const)
-            is_transparent &= not any(map(_looks_inside, (test.expr, operand.expr)))
-    call: Any
-    for call in tree.find_all((nodes.Call, nodes.Filter)):
-        name = call.name if isinstance(call, nodes.Filter) else getattr(call.node, "attr", "")
-        if name in ("startswith", "endswith", "split", "rsplit", "partition", "rpartition", "find", "count", "replace"):
-            sought |= texts(call.args[0]) if call.args else {" "}
-            is_transparent &= all(isinstance(one, nodes.Const) for one in call.args[:1])
-        elif name in ("strip", "lstrip", "rstrip", "trim"):
-            sought |= {letter for one in call.args for text in texts(one) for letter in text if not letter.isspace()}
-        elif isinstance(call, nodes.Call):
-            is_transparent &= name in ("", "items", "get")
-    return sought, compared, is_transparent
-
-
-def _looks_inside(node: nodes.Node) -> bool:
-    """Whether an expression takes a part of a message's content, as `content[0]` does."""
-    indexed = (one.node for one in [node, *node.find_all(nodes.Getitem)] if isinstance(one, nodes.Getitem))
-    for one in indexed:
-        name = getattr(one, "attr", getattr(one, "name", ""))  # message.content, or a variable
-        key = getattr(one, "arg", one)  # message["content"]
-        if getattr(key, "value", name) == "content":
-            return True
-    return False
+def _in_form(calling: Message, null_content: bool, json_arguments: bool) -> Message:
+    calling = copy.deepcopy(calling)
+    if null_content:
+        calling["content"] = calling["content"] or None
+    for call in calling["tool_calls"] if json_arguments else ():
+        call["function"]["arguments"] = _to_json(call["function"]["arguments"])
+    return calling
 
 
 class Template:
@@ -173,7 +134,6 @@ class Template:
         source = re.sub(r"({%-?\s*)endgeneration(\s*-?%})", r"\1endif\2", source)
         try:
             tree = sandbox.parse(source)
-            self.sought_texts, self.compared_texts, self.is_transparent = _inspected(tree)
             for loop in list(tree.find_all(nodes.For)):
                 if isinstance(loop.target, nodes.Name):
                     item = nodes.Name(loop.target.name, "load")
@@ -181,13 +141,9 @@ class Template:
                     loop.body = [nodes.Output(marks[:1]), *loop.body, nodes.Output(marks[1:])]
             tree.set_lineno(1).set_environment(sandbox)
             self._compiled = sandbox.from_string(tree)
+            self._compiled.globals = sandbox.globals  # Jinja's own ChainMap is slow to copy, for every conversation
         except jinja2.TemplateError as error:
             raise UserError(f"the chat template is not valid Jinja: {error}") from error
-
-    def render(self, conversation: Conversation, add_generation_prompt: bool) -> list[tuple[int | None, str]]:
-        """The text in pieces, each with the number of the message that it came from, if any."""
-        has_calls = any("tool_calls" in message for message in conversation.messages)
-        return self._render(conversation, add_generation_prompt, self.call_form if has_calls else (False, False))
 
     @cached_property
     def call_form(self) -> tuple[bool, bool]:
@@ -197,14 +153,18 @@ class Template:
         turns.append({"role": "assistant", "content": "", "tool_calls": [call]})
         for form in itertools.product((False, True), repeat=2):
             with suppress(UserError):
-                if any("a_probe" in text for _, text in self._render(Conversation(turns), False, form)):
+                if any("a_probe" in text for _, text in self.render(Conversation(turns), False, form)):
                     return form[0], form[1]
         return False, False
 
-    def _render(
-        self, conversation: Conversation, add_generation_prompt: bool, form: tuple[bool, ...]
-    ) -> list[tuple[int | None, str]]:
-        messages = [_for_template(one, *form) | {"number": number} for number, one in enumerate(conversation.messages)]
+    def render(self, conversation: Conversation, add_generation_prompt: bool, form: tuple | None = None) -> Pieces:
+        messages = []
+        for number, message in enumerate(conversation.messages):
+            if reasoning := message.get("reasoning_content"):  # templates differ in the name that they read
+                message = message | {"reasoning": reasoning, "thinking": reasoning}
+            if "tool_calls" in message:
+                message = _in_form(message, *(form or self.call_form))
+            messages.append(message | {"number": number})
         try:
             text = self._compiled.render(
                 messages=messages, tools=conversation.tools, add_generation_prompt=add_generation_prompt
@@ -271,8 +231,7 @@ def _read(choice: str, names: list[str]) -> str:
 
 
 def _arguments(given: Any) -> dict[str, Any]:
-    with suppress(ValueError):
-        given = decode(given if isinstance(given, str) else repr(given)) or {}
+    given = decode(given, "template_args") or {}
     if not isinstance(given, dict) or not all(name.isidentifier() for name in given):
         raise UserError(f"""template_args must be like '{{"enable_thinking": false}}', not {excerpt(given)}""")
     if taken := given.keys() & {"messages", "tools", "add_generation_prompt"}:
@@ -320,7 +279,7 @@ class Templates:
             variant += repr(template.call_form)
         return variant
 
-    def render(self, conversation: Conversation, add_generation_prompt: bool) -> list[tuple[int | None, str]]:
+    def render(self, conversation: Conversation, add_generation_prompt: bool) -> Pieces:
         name = self._choose(conversation)
         try:
             return self.named[name].render(conversation, add_generation_prompt)

@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from common.chat.conversations import PROMPTS, RESPONSES, TURNS, lowered
-from common.chat.turns import Malformed, listed
+from common.chat.turns import listed
 from common.console import UserError
 from common.finding import valid_text
 from common.tables.records import Row
@@ -60,7 +60,7 @@ def _nested(row: Row, value: Any) -> Any:
     """A table's cell spells a list or a mapping as text."""
     try:
         items = listed(value, "the list of options")
-    except Malformed as problem:
+    except UserError as problem:
         raise row.error(problem) from None
     return items[0] if len(items) == 1 else items
 

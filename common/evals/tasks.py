@@ -295,7 +295,7 @@ class Evaluation:
         cfg, tally = self.cfg, Tally()
         references: dict[str, list[str]] = {}
         places: dict[str, str] = {}
-        pairs = read_pairs(cfg.data, cfg, tally, cfg.encoding, cfg.split("test"))
+        pairs = read_pairs(cfg.data, cfg, tally, "test")
         for where, source, target in itertools.islice(pairs, cfg.limit):
             with Row(where, [source, target]).named_in_errors():  # an alphabet may lack a character
                 if max(len(self.tokenizer.encode(text)) for text in (source, target)) >= self.seq_len:

@@ -88,7 +88,9 @@ class Answerer:
     def encode(self, conversation: Conversation) -> list[int]:
         """A prompt's ids, uncut. If it has pictures, call `see_pictures` before the model reads them."""
         if self.chat:
-            return self.chat.prompt(self.tool_use.offered(conversation) if self.tool_use else conversation)
+            return self.chat.prompt(
+                self.tool_use.offered(conversation) if self.tool_use else conversation, self.model.config.seq_len
+            )
         if any("images" in turn for turn in conversation.messages):
             raise UserError("this model reads no pictures")
         texts = [turn["content"] for turn in conversation.messages]

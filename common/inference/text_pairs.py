@@ -1,44 +1,45 @@
 """Rows of a source and its target, for an encoder-decoder: read, split by source, and held as flat arrays."""
 
+import functools
 import hashlib
 import itertools
 import math
 from array import array
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import ClassVar
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 from tokenizers.processors import TemplateProcessing
 
-from common import files, vocabulary
+from common import files, upgrade, vocabulary
 from common.batching import stable_hash
 from common.chat import conversations
 from common.chat.conversations import PROMPTS, RESPONSES, TURNS, FieldSettings, lowered
 from common.chat.examples import Tally
+from common.chat.splitting import SplitSettings, split
 from common.console import UserError, excerpt, progress
-from common.finding import UTF8, Split
+from common.finding import Split
 from common.settings import CacheSettings, TokenizerSettings
 from common.tables.records import Row
-from common.tables.rows import RowSettings, RowSource, name_of, rows_of, validation_of
+from common.tables.rows import RowSource, name_of, rows_for, validation_of
 from common.tokenizer import Tokenizer
 
 
 @dataclass(kw_only=True)
-class PairSettings(CacheSettings, TokenizerSettings, FieldSettings, RowSettings):
-    seq_len: int = 256  # sources and targets are each truncated to this many tokens
+class PairSettings(CacheSettings, TokenizerSettings, FieldSettings, SplitSettings):
+    seq_len: int = 256  # the most tokens of a source, and of a target; only if you give it are longer ones cut
     vocab_size: int = 8192
 
     LIMITS: ClassVar[dict] = {"seq_len": (2, math.inf)}
 
 
-def read_pairs(
-    data: RowSource, cfg: FieldSettings, tally: Tally, encoding: str = UTF8, split: Split | None = "train"
-) -> Iterator[tuple[str, str, str]]:
+def read_pairs(data: RowSource, cfg: Any, tally: Tally, split: Split = "train") -> Iterator[tuple[str, str, str]]:
     """Where each row stands, its source and its target. Without a header, columns are called 1, 2 and so on."""
     given = [name.lower() for name in (cfg.prompt_field, cfg.response_field, cfg.messages_field) if name]
     names = set() if any(map(str.isdecimal, given)) else {*PROMPTS, *RESPONSES, *TURNS, "source", "target", *given}
-    for row in rows_of(data, names, encoding, split):
+    for row in rows_for(cfg, data, split, names):
         with tally.reading(cfg.skip_bad_rows):
             source, target = _parse(row, cfg, tally)
             if source and target:
@@ -62,7 +63,7 @@ def _parse(row: Row, cfg: FieldSettings, tally: Tally) -> tuple[str, str]:
         if source in fields and target in fields:
             prompt = prompt or (target if response == source else source)
             response = response or (source if prompt == target else None)
-    cfg = replace(cfg, prompt_field=prompt, response_field=response)
+    cfg = cfg.updated(prompt_field=prompt, response_field=response)
     if "1" in fields:
         tally.note(f"no header: column {prompt} is the source, {response} the target", row.where)
     turns = conversations.parse(row, cfg, lambda what: tally.note(what, row.where)).messages
@@ -86,31 +87,30 @@ class TextPairs:
 
     def __init__(self, cfg: PairSettings, tokenizer: Tokenizer | None) -> None:
         self.cfg, self.name, self.tally = cfg, name_of(cfg.data), Tally()
-        digest, hashes, characters = hashlib.sha256(), array("q"), 0
+        digest, keys, characters = hashlib.sha256(), array("q"), 0
         for _, source, target in self._read(cfg.data, self.tally):
             digest.update(repr((source, target)).encode())
-            hashes.append(stable_hash(source))
+            keys.append(stable_hash(source))
             characters += len(source) + len(target)
-        sources = np.unique(hashes)  # in an order that is as good as random
-        if not len(sources):
+        if not keys:
             raise UserError(f"no row can be trained on.\n{self.tally.report(self.name)}")
-        self.val_data = validation_of(cfg)
-        val_count = 0 if self.val_data else min(len(sources) - 1, round(len(sources) * cfg.val_fraction))
-        self._border = sources[val_count]  # sources with a lower hash are held out
 
-        self.val_tally = Tally()
-        self.references: dict[str, list[str]] = {}
-        split: Split = "validation" if self.val_data else "train"
-        for _, source, target in self._read(self.val_data or cfg.data, self.val_tally, split):
-            if self.val_data or stable_hash(source) < self._border:
-                self.references.setdefault(source, []).append(target)
-        if self.val_data and not self.references:
+        self.val_data, self.val_tally = validation_of(cfg), Tally()
+        val_rows = list(self._read(self.val_data, self.val_tally, "validation")) if self.val_data else []
+        if self.val_data and not val_rows:
             raise UserError(f"no row can be validated on.\n{self.val_tally.report(name_of(self.val_data))}")
+        train, _ = split(keys, cfg, [stable_hash(source) for _, source, _ in val_rows] or None)
+        self._untrained = set(np.delete(keys, train).tolist())  # the sources' keys
+        if cfg.split_by_prompt is False:
+            self._untrained = upgrade.former_held_out_sources(keys, 0 if val_rows else cfg.val_fraction)
+        self.references: dict[str, list[str]] = {}
+        for _, source, target in val_rows or self._rows(trained=False):
+            self.references.setdefault(source, []).append(target)
         key = files.digest([digest.hexdigest(), self.references])
 
         # A BPE sees a sample of the training rows. An alphabet needs every row, or some could not be scored.
         every = 1 if cfg.tokenizer == "char" else math.ceil(characters / cfg.tokenizer_chars)
-        texts = (text for _, *pair in itertools.islice(self._training_rows(), 0, None, every) for text in pair)
+        texts = (text for _, *pair in itertools.islice(self._rows(trained=True), 0, None, every) for text in pair)
         held_out = (source + "".join(targets) for source, targets in self.references.items() if cfg.tokenizer == "char")
         self.tokenizer = tokenizer or _new_tokenizer(cfg, itertools.chain(texts, held_out), key)
         self.fingerprint = files.digest([key, self.tokenizer.fingerprint])
@@ -127,20 +127,28 @@ class TextPairs:
         return ({"source": source, "target": one} for source, targets in self.references.items() for one in targets)
 
     def _read(self, data: RowSource, tally: Tally, split: Split = "train") -> Iterator[tuple[str, str, str]]:
-        pairs = read_pairs(data, self.cfg, tally, self.cfg.encoding, self.cfg.split(split))
+        pairs = read_pairs(data, self.cfg, tally, split)
         yield from progress("reading", None, iterable=pairs, unit=" rows")
 
-    def _training_rows(self) -> Iterator[tuple[str, str, str]]:
-        return (row for row in self._read(self.cfg.data, Tally()) if stable_hash(row[1]) >= self._border)
+    def _rows(self, trained: bool) -> Iterator[tuple[str, str, str]]:
+        rows = self._read(self.cfg.data, Tally())
+        return (row for row in rows if (stable_hash(row[1]) not in self._untrained) == trained)
 
     def _encode(self) -> None:
         ids, ends, limit = array("I"), array("q", [0]), self.cfg.seq_len
-        for where, *texts in self._training_rows():
+        size = 256 * limit  # in characters. The rest of a huge row is never tokenized
+        is_lost = functools.cache(self._is_lost)
+        self.lost: Counter[str] = Counter()
+        for where, *texts in self._rows(trained=True):
             with Row(where, texts).named_in_errors():
-                source, target = (self.tokenizer.encode(text) + [self.tokenizer.eos_id] for text in texts)
-            if self.tokenizer.unknown_id in source + target:
-                self.tally.note("has characters that the tokenizer lacks, which become its unknown token", where)
-            if max(len(source), len(target)) > limit:
+                source, target = (self.tokenizer.encode(text[:size]) + [self.tokenizer.eos_id] for text in texts)
+            if lost := list(filter(is_lost, texts[0][:size] + texts[1][:size])):
+                self.tally.note("has characters that the tokenizer lacks or changes", where)
+                self.lost.update(lost)
+            if max(len(source), len(target)) > limit or max(map(len, texts)) > size:
+                if "seq_len" not in self.cfg.given:
+                    advice = f"Raise --seq_len to take it whole, or give --seq_len={limit} to cut such rows"
+                    raise UserError(f"{where} has {max(len(source), len(target)):,} tokens or more. {advice}")
                 self.tally.note(f"truncated to seq_len={limit}", where)
             for kept in (source[:-1][: limit - 1] + source[-1:], target[:limit]):  # a cut target must not teach to stop
                 ids.extend(kept)
@@ -150,8 +158,16 @@ class TextPairs:
         self.longest = int(self.lengths.max(axis=0).sum())
         self.mean_tokens = float(self.lengths.sum(axis=1).mean())
 
+    def _is_lost(self, character: str) -> bool:
+        """T5's tokenizer has no braces, and turns a line break into a space. Those that flatlm trains lose nothing."""
+        tokenizer, text = self.tokenizer, f"a{character}a"
+        return tokenizer.kind is None and tokenizer.decode(tokenizer.encode(text)).strip() != text
+
     def report(self) -> str:
         lines = [self.tally.report(self.name, f"; {len(self.ids):,} training tokens")]
+        if self.lost:
+            commonest = ", ".join(f"{count:,} x {character!r}" for character, count in self.lost.most_common(8))
+            lines.append(f"  {self.lost.total():,} characters are lost, and the model cannot write them: {commonest}")
         lines += [f"  the first pair: {excerpt([self.tokenizer.decode(ids.tolist()) for ids in self[0]], 160)}"]
         if self.val_data:
             lines.append(self.val_tally.report(name_of(self.val_data)))
