@@ -9,10 +9,12 @@ On several processes: torchrun --nproc_per_node 2 -m flatlm pretrain config/smal
 import runpy
 import shutil
 import sys
-import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
+# What `flatlm init` copies. pyproject.toml puts the same files into the wheel.
+COPIED = ["*.py", "common/**/*.py", "config/*.py", "examples/*", "bench/*.py"]
+COPIED += ["run.sh", "pyproject.toml", "README.md", "LICENSE"]  # run.sh installs the copy
 
 
 def scripts() -> list[str]:
@@ -20,9 +22,7 @@ def scripts() -> list[str]:
 
 
 def init(target: Path) -> None:
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
-    patterns = ["*.py", *project["tool"]["setuptools"]["package-data"]["flatlm"]]
-    sources = [path for pattern in patterns for path in ROOT.glob(pattern) if path.is_file()]
+    sources = [path for pattern in COPIED for path in ROOT.glob(pattern) if path.is_file()]
     copies = {source: target / source.relative_to(ROOT) for source in sources}
     if taken := [copy for copy in copies.values() if copy.exists() or copy.is_symlink()]:
         raise FileExistsError(f"{taken[0]} exists already. Choose another folder")

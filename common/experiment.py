@@ -44,7 +44,7 @@ def describe(stage: str, plan: Plan, vision_tower: str | None) -> tuple[Record, 
         "init_from": [base.folder, base.top_folder] if base else [],
         "teacher": [teacher.folder, teacher.top_folder] if teacher else [],
         "vision_tower": [tower] if tower else [],
-        "tokenizer": [Path(cfg.tokenizer).expanduser()] if settings.get("tokenizer") else [],
+        "tokenizer": [Path(settings["tokenizer"]).expanduser()] if settings.get("tokenizer") else [],
     }
     inputs: dict[str, object] = {name: value for name, value in settings.items() if _names_input(name, value)}
     for name, paths in folders.items():

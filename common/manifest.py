@@ -183,9 +183,7 @@ def claim(folder: Path, kind: str) -> Iterator[Manifest]:
     with lock:
         manifest = Manifest(folder, kind)
         manifest.finish()
-        for place in (folder, folder / "checkpoints", folder / "source"):  # where drafts are made
-            if not place.is_symlink():
-                files.recover(place)
+        files.recover(folder)
         yield manifest
 
 
@@ -224,32 +222,35 @@ def refuse_inputs(outputs: Iterable[Path], inputs: Mapping[str, object], out_dir
     `inputs` maps a setting to a file, folder or glob, or to a list of them. Any other value is ignored.
     Give `out_dir` for a run or prepared data. The readers skip such a folder, so it may lie within the data.
     """
-    real_outputs = [Path(os.path.realpath(path.parent), path.name) for path in outputs]
-    skipped = [out_dir.resolve(), *out_dir.resolve().parents] if out_dir else []
+    written = [Path(os.path.realpath(path.parent), path.name) for path in outputs]
     for setting, value in inputs.items():
         for name in value if isinstance(value, list) else [value]:
-            if not name or not isinstance(name, str | Path):
-                continue
-            path = os.path.expanduser(name)
-            pattern = Path(glob.escape(os.path.realpath(path)) if os.path.exists(path) else os.path.realpath(path))
-            found = [Path(match) for match in glob.glob(str(pattern), recursive=True)]
-            links = [link for match in found for link in (match, *match.glob("*")) if link.is_symlink()]
-            read = {Path(os.path.abspath(path)), *(match.resolve() for match in found + links)}
-            if out_dir and any(_matches(pattern.parts, folder.parts) for folder in skipped):
-                is_new = not any(out_dir.glob(".flatlm-*.json")) and not any(out_dir.glob("*meta.json"))
-                if skipped[0] == Path(path).resolve() or (is_new and any(out_dir.glob("[!.]*"))):
-                    raise UserError(
-                        f"out_dir={out_dir} holds the text of {setting}={name}, which would be skipped from then on. "
-                        "Choose another out_dir"
-                    )
-                continue
-            for output in real_outputs:
-                places = [output, *output.parents]
-                if any(place in read or _matches(pattern.parts, place.parts) for place in places):
-                    raise UserError(
-                        f"{setting}={name} would take in {output}, which this command writes or deletes. "
-                        "Copy the input elsewhere, or choose another place for the output"
-                    )
+            if name and isinstance(name, str | Path):
+                _refuse_input(f"{setting}={name}", os.path.expanduser(name), written, out_dir)
+
+
+def _refuse_input(label: str, name: str, outputs: list[Path], out_dir: Path | None) -> None:
+    real = os.path.realpath(name)
+    pattern = Path(glob.escape(real) if os.path.exists(name) else real)
+
+    def names(paths: Iterable[Path]) -> bool:
+        return any(_matches(pattern.parts, path.parts) for path in paths)
+
+    if out_dir and names([out_dir.resolve(), *out_dir.resolve().parents]):
+        is_skipped_already = any(out_dir.glob("*meta.json")) or any(out_dir.glob(".flatlm-*.json"))
+        if out_dir.resolve() == Path(real) or (any(out_dir.glob("[!.]*")) and not is_skipped_already):
+            problem = f"out_dir={out_dir} holds the text of {label}, which would be skipped from then on"
+            raise UserError(f"{problem}. Choose another out_dir")
+        return
+    found = [Path(match) for match in glob.glob(str(pattern), recursive=True)]
+    links = [path for match in found for path in match.glob("*") if path.is_symlink()]
+    read = {Path(os.path.abspath(name)), *(Path(os.path.realpath(path)) for path in found + links)}
+    for output in outputs:
+        if not read.isdisjoint([output, *output.parents]) or names([output, *output.parents]):
+            raise UserError(
+                f"{label} would take in {output}, which this command writes or deletes. "
+                "Copy the input elsewhere, or choose another place for the output"
+            )
 
 
 def _matches(pattern: tuple[str, ...], parts: tuple[str, ...]) -> bool:

@@ -144,7 +144,7 @@ class RunFolder:
         self._refuse_other_tools()
 
         with manifest.claim(self.path, "run") as self.manifest:
-            upgrade(self._read_meta(), manifest=self.manifest)
+            self._recover()
             old = upgrade(self.earlier(cfg.overwrite), plan.base)
             if old:
                 experiment.check_same(self.path, old, new, cfg.FREE)
@@ -187,6 +187,12 @@ class RunFolder:
             if found := [path for pattern in _OTHER_TOOLS for path in folder.glob(pattern)] + _model_files(folder):
                 name = found[0].relative_to(self.path)
                 raise UserError(f"{self.path} holds {name}, which no flatlm run wrote. Choose another out_dir")
+
+    def _recover(self) -> None:
+        for folder in (self.path / "checkpoints", self.source):
+            if not folder.is_symlink():
+                files.recover(folder)
+        upgrade(self._read_meta(), manifest=self.manifest)
 
     def _resume_point(self) -> Path | None:
         resume = checkpoint.newest_whole([self.checkpoint(step) for step in self._own_steps()])

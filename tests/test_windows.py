@@ -11,7 +11,7 @@ import pytest
 import torch
 from helpers import ROOT
 
-from common import files, tensors
+from common import files, manifest, tensors
 from common.parallel import World
 from dataset import stack
 
@@ -42,16 +42,17 @@ def hold_files(monkeypatch, refusals):
 def test_saving_outlasts_a_scanner_that_holds_every_file(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         hold_files(patch, refusals=1)
+        listed = manifest.Manifest(tmp_path, "run")
         for value in (1.0, 2.0):  # the second round replaces what the first wrote
             weights = [("a", torch.full((4,), value)), ("b", torch.zeros(4))]
             files.write_json(tmp_path / "note.json", value)
             with files.new_folder(tmp_path / "best") as draft:
                 tensors.save(draft, "model", weights)
-            with files.new_files(tmp_path / "run", "model.safetensors.index.json") as draft:
+            with listed.new_files(tmp_path / "run", "model.safetensors.index.json") as draft:
                 tensors.save(draft, "model", weights, limit=16)
         files.make_draft(tmp_path / "lost").with_name("old").mkdir()
         files.recover(tmp_path)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["best", "lost", "note.json", "run"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".flatlm-run.json", "best", "lost", "note.json", "run"]
     assert files.read_json(tmp_path / "note.json") == 2
     for folder in ("best", "run"):
         assert tensors.read(tensors.index(tmp_path / folder, "model")["a"], "a").tolist() == [2] * 4
