@@ -16,7 +16,7 @@ import torch
 from paired import timed
 from peers import Logits, load_nanogpt, total_loss
 
-from common import devices, files, hf
+from common import devices, hf
 from common.plan import flops_per_token
 from common.tokenizer import Tokenizer
 
@@ -38,7 +38,7 @@ def pad_vocabulary(folder: Path, size: int) -> None:
     tokenizer = Tokenizer.load(str(folder))
     tokenizer.backend.add_special_tokens([f"<|{id}|>" for id in range(tokenizer.size, size)])
     tokenizer.save(folder)
-    files.remove(folder / "meta.json")
+    (folder / "meta.json").unlink(missing_ok=True)
 
 
 def run_nanogpt(args: argparse.Namespace, scratch: Path) -> tuple[float, float]:

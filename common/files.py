@@ -172,15 +172,6 @@ def drafting(path: Path) -> Iterator[Path]:
                 retry(parent.rmdir)
 
 
-def remove(path: Path) -> None:
-    """Delete a file, or a folder with all that it holds. Where the user may keep files too, use a `Manifest`."""
-    if path.is_dir() and not path.is_symlink():
-        with drafting(path) as draft:
-            retry(path.rename, draft / path.name)  # it loses its name first, so that nobody finds half of it
-    else:
-        retry(path.unlink, missing_ok=True)
-
-
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """An empty folder to fill, which then replaces `path` as a whole."""
@@ -192,21 +183,3 @@ def new_folder(path: Path) -> Iterator[Path]:
             retry(path.rename, draft.with_name("old"))
         retry(draft.rename, path)
         sync(path.parent)
-
-
-@contextmanager
-def new_files(folder: Path, marker: str, replaces: Sequence[Path] = ()) -> Iterator[Path]:
-    """Yield an empty folder to fill. Its files then move into `folder`, and the files in `replaces` are deleted.
-
-    The file `marker` tells readers that the set is complete, so it is deleted first and moved in last.
-    """
-    with drafting(folder / marker) as draft:
-        yield draft
-        written = sorted(draft.iterdir(), key=lambda file: file.name == marker)
-        for file in draft.rglob("*"):
-            sync(file)
-        for stale in [folder / marker, *replaces, *(folder / file.name for file in written)]:
-            remove(stale)
-        for file in written:
-            retry(file.replace, folder / file.name)
-        sync(folder)
