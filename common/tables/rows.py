@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from common import finding
 from common.console import UserError
-from common.finding import RELEASES, UTF8, notice_once
+from common.finding import RELEASES, notice_once
 from common.settings import BaseSettings, FileSettings
 from common.tables import records
 from common.tables.records import Row
@@ -27,18 +27,6 @@ class RowSettings(FileSettings):
         super().__post_init__()
         if not self.data:
             raise UserError("no data: give --data=FILE, a folder or a glob, or a recipe from config/")
-
-
-def rows_of(
-    data: RowSource,
-    header_names: Set[str] | None = None,
-    encoding: str = UTF8,
-    split: finding.Split | None = "train",
-    fields: Set[str] = frozenset(),
-) -> Iterator[Row]:
-    """As `rows_for`, where there are no settings."""
-    cfg = FileSettings(encoding=encoding, use_splits=split is not None)
-    return rows_for(cfg, data, split or "train", header_names, fields)
 
 
 def rows_for(
@@ -61,6 +49,11 @@ def rows_for(
     for path in paths:
         if path not in passed:
             yield from records.read_rows(path, header_names, cfg.encoding, fields | named_fields(cfg), cfg.quotes)
+
+
+def rows_of(data: RowSource) -> Iterator[Row]:
+    """As `rows_for`, with the default settings."""
+    return rows_for(FileSettings(), data)
 
 
 def files_of(cfg: FileSettings, data: str | list[str] | None, split: finding.Split) -> finding.Selection:
