@@ -128,15 +128,15 @@ def describe_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int, kinds
     writer.add_eos_token_id(tokenizer.eos_id)
     writer.add_bos_token_id(tokenizer.vocab.get(tokenizer.named_token("bos_token") or "", tokenizer.eos_id))
 
-    talk = chat.of_model(tokenizer)
-    reading = llama_cpp.best_reading(tokenizer, talk, whole_words=kind == "llama-bpe")
+    chat_format = chat.of_model(tokenizer)
+    reading = llama_cpp.best_reading(tokenizer, chat_format, whole_words=kind == "llama-bpe")
     writer.add_add_bos_token(reading.adds_start)
     writer.add_add_space_prefix(reading.adds_space)
     for difference in reading.differences:
         notice(f"warning: {difference}")
-    if talk:
-        writer.add_eot_token_id(talk.end_id)
-        writer.add_chat_template(llama_cpp.templates(tokenizer, talk.template.source))
+    if chat_format:
+        writer.add_eot_token_id(chat_format.end_id)
+        writer.add_chat_template(llama_cpp.templates(tokenizer, chat_format.template.source))
 
 
 def _sampling(stored: hf.Stored) -> dict[str, float]:

@@ -41,8 +41,8 @@ def batch_of_chats(args: argparse.Namespace) -> None:
     asked = [parse_prompt(row, FieldSettings()).messages for row in rows]
     ours = Loaded(args.model, "cpu", "float32", None)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    talk = chat.format_of(ours.tokenizer)
-    ids = [torch.tensor(talk.prompt(Conversation(turns))) for turns in asked]
+    chat_format = chat.format_of(ours.tokenizer)
+    ids = [torch.tensor(chat_format.prompt(Conversation(turns))) for turns in asked]
     inputs, mask = (pad_sequence(x, True, padding_side="left") for x in (ids, list(map(torch.ones_like, ids))))
     stops, ratios = list(ours.tokenizer.stop_ids), []
     print(f"{machine()}, float32, transformers {transformers.__version__}, up to {args.tokens} new tokens")

@@ -33,8 +33,8 @@ def fine_tune(data: Path, scratch: Path, flags: list[str]) -> None:
     seconds, _ = timed("sft.py", "config/sft_smollm2.py", *flags)
 
     model, tokenizer = hf.load(str(scratch / "run"), torch.device("cpu"))
-    talk, greedy = chat.Chat(tokenizer), SamplingSettings(temperature=0, max_new_tokens=128)
-    prompts = [talk.prompt(Conversation(messages[:-1])) for messages in held_out]
+    chat_format, greedy = chat.Chat(tokenizer), SamplingSettings(temperature=0, max_new_tokens=128)
+    prompts = [chat_format.prompt(Conversation(messages[:-1])) for messages in held_out]
     replies = complete(model, tokenizer, prompts, greedy, torch.Generator())
     for question, reply in zip(questions[:12], replies, strict=False):
         print(f"{question['content']!r} -> {reply.text!r}")

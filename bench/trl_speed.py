@@ -106,7 +106,7 @@ def train_trl(args: argparse.Namespace, scratch: Path, clock: list[float]) -> No
 
 def choose_rows(args: argparse.Namespace, path: Path) -> None:
     """Whole batches from the middle of equal parts of the file sorted by length, in a layout that both read."""
-    talk, batch, rows = chat.for_training(hf.find(args.model).tokenizer), BATCH[args.stage], []
+    chat_format, batch, rows = chat.for_training(hf.find(args.model).tokenizer), BATCH[args.stage], []
     for row in rows_of(str(args.data)):
         sides = (
             parse_pair(row, FieldSettings(), lambda _: None) if args.stage == "dpo" else [parse(row, FieldSettings())]
@@ -115,7 +115,7 @@ def choose_rows(args: argparse.Namespace, path: Path) -> None:
         replies: dict[str, Any] = {name: side.messages[-1:] for name, side in zip(names, sides, strict=False)}
         if args.stage == "grpo":
             replies = {"answer": sides[0].messages[-1]["content"].split("####")[-1].strip()}
-        tokens = max(len(one.ids) for one in talk.encode([talk.render(side) for side in sides]))
+        tokens = max(len(one.ids) for one in chat_format.encode([chat_format.render(side) for side in sides]))
         if len(sides) == 1 or sides[0] != sides[1]:
             rows.append((tokens, {"prompt": sides[0].messages[:-1]} | replies))
     rows.sort(key=lambda row: row[0])

@@ -45,8 +45,8 @@ def as_begun(cfg: Any) -> Any:
     names = [name for name in begun if values.get(name, False) is None]
     if record := _record_of(values):
         begun |= {"split_by_prompt": False} | upgrade(record)["settings"]
-        if "split_by_prompt" in values:  # rows were cut to seq_len before that had to be asked for
-            cfg = cfg.updated(given=cfg.given | {"seq_len"})
+        if "split_by_prompt" in values:  # it may have begun before cutting rows, or choosing a reply, was refused
+            cfg = cfg.updated(given=cfg.given | {"seq_len", "response_field"})
     if cfg.use_splits == (begun["use_splits"] not in (False, "0.1")):
         names.append("use_splits")
     return cfg.updated(**{name: begun[name] for name in names})

@@ -148,8 +148,8 @@ def test_every_row_is_accounted_for(read):
     report = examples.report()
     assert "7 rows read, 2 truncated, 4 dropped" in report and "1 x turns after the last reply ignored" in report
     whole = "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n[[a<|im_end|>]]"
-    assert examples.marked(*examples[0][0]) == examples.marked(*examples[1][0]) == whole
-    assert examples.lengths[2] == 40 and examples.marked(*examples[2][0]).endswith("xx]]")
+    assert examples.chat.marked(*examples[0][0]) == examples.chat.marked(*examples[1][0]) == whole
+    assert examples.lengths[2] == 40 and examples.chat.marked(*examples[2][0]).endswith("xx]]")
 
 
 def test_text_that_is_not_trained_on_is_reported(read):

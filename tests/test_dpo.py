@@ -30,9 +30,9 @@ def tune(tmp_path, chat_run, pair_file):
     return run
 
 
-def marked(rows, talk):
-    pairs = Pairs(rows_of(lambda: rows), "data", talk, ExampleSettings())
-    return [pairs.marked(*tokens) for tokens in pairs[0]]
+def marked(rows, chat_format):
+    pairs = Pairs(rows_of(lambda: rows), "data", chat_format, ExampleSettings())
+    return [pairs.chat.marked(*tokens) for tokens in pairs[0]]
 
 
 @pytest.mark.parametrize(
@@ -85,9 +85,9 @@ def test_pairs_that_cannot_be_used_are_dropped_whole_and_counted(bpe):
 
 @pytest.mark.parametrize("name", ["alpaca-politeness.json", "sharegpt-en.json"])
 def test_the_shared_preference_files_are_read_as_they_are(name):
-    talk = chat.format_of(Tokenizer.load(str(from_hub("HuggingFaceTB/SmolLM2-135M-Instruct"))))
+    chat_format = chat.format_of(Tokenizer.load(str(from_hub("HuggingFaceTB/SmolLM2-135M-Instruct"))))
     path = shared(f"preference/{name}")
-    pairs = Pairs(rows_of(str(path)), name, talk, ExampleSettings(seq_len=8192))
+    pairs = Pairs(rows_of(str(path)), name, chat_format, ExampleSettings(seq_len=8192))
     assert len(pairs) == sum(row["chosen"] != row["rejected"] for row in json.loads(path.read_text(encoding="utf-8")))
 
 

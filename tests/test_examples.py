@@ -145,10 +145,10 @@ def test_the_prompts_of_val_data_are_not_trained_on(bpe, tmp_path):
 
 
 def test_a_run_of_the_last_release_goes_on_with_its_split_and_its_cut(base_run, tmp_path):
-    rows = questions(range(50)) * 2 + [{"question": "us", "answer": "x" * 3000}]
+    rows = questions(range(50)) * 2 + [{"question": "us", "response": "x" * 3000, "answer": "x"}]
     options = {name: value for name, value in TINY_SFT.items() if name != "val_fraction"}
     options |= {"init_from": base_run, "data": write_rows(tmp_path / "rows.jsonl", rows)}
-    former = {"split_by_prompt": False, "val_fraction": 0.02, "seq_len": 64}
+    former = {"split_by_prompt": False, "val_fraction": 0.02, "seq_len": 64, "response_field": None}
     call("sft", **options, **former, out_dir=tmp_path / "whole")
     with crash_at(sft, 6):
         call("sft", **options, **former, out_dir=tmp_path / "run")

@@ -149,15 +149,19 @@ def test_ollamas_template_writes_what_ours_does(bpe, name, system):
         "smollm2": lambda: from_hub("HuggingFaceTB/SmolLM2-135M-Instruct"),
         "qwen": lambda: shared("hf/qwen2.5-7b"),
     }
-    talk = chat.for_training(Tokenizer.load(str(folder[name]())) if name in folder else bpe)
-    fields = dict(re.findall(r'(\w+) """(.*?)"""', ollama.modelfile("a.gguf", talk.tokenizer, 64), flags=re.DOTALL))
+    chat_format = chat.for_training(Tokenizer.load(str(folder[name]())) if name in folder else bpe)
+    fields = dict(
+        re.findall(r'(\w+) """(.*?)"""', ollama.modelfile("a.gguf", chat_format.tokenizer, 64), flags=re.DOTALL)
+    )
     opening, exchange = fields["TEMPLATE"].removeprefix("{{ if .System }}").split("{{ end }}")
     given = system or fields.get("SYSTEM")
     text = opening.replace("{{ .System }}", given) if given else ""
     text += exchange.replace("{{ .Prompt }}", "a").replace("{{ .Response }}", "b")
     text += exchange.replace("{{ .Prompt }}", "c").partition("{{ .Response }}")[0]
     turns = zip(["system", "user", "assistant", "user"], [system, "a", "b", "c"], strict=True)
-    assert text == talk.decode(talk.prompt(Conversation([{"role": r, "content": c} for r, c in turns if c])))
+    assert text == chat_format.decode(
+        chat_format.prompt(Conversation([{"role": r, "content": c} for r, c in turns if c]))
+    )
 
 
 def test_what_llama_cpp_cannot_run_is_refused_and_leaves_no_file(tmp_path, bpe):
@@ -212,14 +216,16 @@ def test_text_in_a_modelfile_stays_text(bpe):
 def test_llama_cpp_reads_a_chat_prompt_as_it_was_trained(tmp_path, text_file, scheme, capsys):
     base = sentencepiece(text_file.read_text(encoding="utf-8"))
     base.backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    talk = chat.for_training(base)
-    _, path = exported(tmp_path, talk.tokenizer)
+    chat_format = chat.for_training(base)
+    _, path = exported(tmp_path, chat_format.tokenizer)
     warnings = capsys.readouterr().err
     assert "a chat prompt" not in warnings and ("plain text" in warnings) == (scheme == "first")
     messages = [{"role": "user", "content": "the cat"}]
     with llama_server(path) as post:
         prompt = post("apply-template", messages=messages)["prompt"]
-        assert post("tokenize", content=prompt, add_special=True)["tokens"] == talk.prompt(Conversation(messages))
+        assert post("tokenize", content=prompt, add_special=True)["tokens"] == chat_format.prompt(
+            Conversation(messages)
+        )
 
 
 @pytest.mark.parametrize(("quant", "stored_as"), [("q4_0", "Q4_0"), ("q4_k_m", "Q4_K")])

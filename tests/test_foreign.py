@@ -52,10 +52,10 @@ def gpt2(tmp_path_factory, bpe):
 
 @torch.no_grad()
 def loss_in_transformers(model, tokenizer):
-    talk, total, count = chat.Chat(tokenizer), 0.0, 0
+    chat_format, total, count = chat.Chat(tokenizer), 0.0, 0
     for prompt, response in PAIRS:
         turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
-        (one,) = talk.encode([talk.render(Conversation(turns))])
+        (one,) = chat_format.encode([chat_format.render(Conversation(turns))])
         ids, trained = torch.tensor(one.ids.astype(int)), torch.tensor(one.weights[1:] > 0)
         logits = model(input_ids=ids[None]).logits[0, :-1]
         total += torch.nn.functional.cross_entropy(logits[trained], ids[1:][trained], reduction="sum").item()
@@ -194,12 +194,12 @@ def test_a_real_template_trains_each_reply_and_its_end(bpe, name, end):
     backend = tokenizers.Tokenizer.from_str(bpe.backend.to_str())
     backend.add_special_tokens(["<s>", "</s>", *re.findall(r"<\|\w+\|?>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]+\]", source)])
     ends = {"bos_token": "<s>", "eos_token": "</s>"}
-    talk = chat.for_training(Tokenizer(backend, ends | {"chat_template": source}, name))
-    assert talk.tokenizer.vocab[end] in talk.tokenizer.stop_ids
+    chat_format = chat.for_training(Tokenizer(backend, ends | {"chat_template": source}, name))
+    assert chat_format.tokenizer.vocab[end] in chat_format.tokenizer.stop_ids
     theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=source, **ends)
     turns = [{"role": role, "content": f"{role} {n}"} for n in (1, 2) for role in ("user", "assistant")]
-    examples = Examples([Row("row", {"messages": turns})], "rows", talk, ExampleSettings(seq_len=8000))
-    marked = [examples.marked(*examples[index][0]) for index in range(len(examples))]
+    examples = Examples([Row("row", {"messages": turns})], "rows", chat_format, ExampleSettings(seq_len=8000))
+    marked = [examples.chat.marked(*examples[index][0]) for index in range(len(examples))]
     assert [one.strip() for one in re.findall(r"\[\[(.*?)\]\]", "".join(marked))] == [
         f"assistant {n}{end}" for n in (1, 2)
     ]

@@ -59,7 +59,7 @@ def of_model(tokenizer: Tokenizer, cfg: TemplateSettings | None = None) -> "Chat
     is_set = cfg and (cfg.chat_template or cfg.template_args)
     if cfg and is_set:
         tokenizer.config["chat_template"] = template_entry(chosen_templates(tokenizer, cfg))
-    if "default" not in named_templates(tokenizer):
+    if "default" not in named_templates(tokenizer.config):
         return None
     try:
         chat = Chat(tokenizer)
@@ -103,7 +103,7 @@ def for_training(base: Tokenizer, cfg: TemplateSettings | None = None) -> "Chat"
     cfg = cfg or TemplateSettings()
     backend, config = tokenizers.Tokenizer.from_str(base.backend.to_str()), dict(base.config)
     named, markers = chosen_templates(base, cfg), []
-    if cfg.chat_template or not named_templates(base):
+    if cfg.chat_template or not named_templates(base.config):
         markers = list(dict.fromkeys(re.findall(r"<\|\w+\|>|<(?:start|end)_of_\w+>", named["default"])))
         backend.add_special_tokens([marker for marker in markers if marker not in base.special])
     config["chat_template"] = template_entry(named)

@@ -143,7 +143,7 @@ def _turns(fields: dict[str, Any], cfg: FieldSettings, note: Note) -> list[Messa
         hint = "Name them with --messages_field, or --prompt_field and --response_field"
         raise UserError(f"no conversation in the fields {list(fields)}. {hint}")
     reply = fields.pop(response)
-    for other in () if cfg.response_field else RESPONSES:
+    for other in () if cfg.response_field or "response_field" in cfg.given else RESPONSES:
         if filled(fields.get(other)) and fields[other] != reply:
             raise UserError(f"is the reply in '{response}' or in '{other}'? Name it with --response_field")
     if isinstance(reply, str) and not turns_in(fields.get(prompt)):  # a plain prompt may ask for a chat as JSON

@@ -74,7 +74,7 @@ class Conversations:
 
         if chat.gallery or sum(path.stat().st_size for path in paths) < MIN_CACHED_BYTES:
             return read(), rows
-        tokenizer, sources = chat.tokenizer, [chat.template.source, *named_templates(chat.tokenizer).values()]
+        tokenizer, sources = chat.tokenizer, [chat.template.source, *named_templates(chat.tokenizer.config).values()]
         key = [
             {str(path): files.file_digest(path) for path in paths},
             [files.file_digest(path) for path in sorted(ROOT.glob("common/**/*.py"))],  # users edit the code

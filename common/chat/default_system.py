@@ -2,8 +2,12 @@
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+
+from common.chat.template import named_templates
+from common.tokenizer import template_entry
 
 KEY = "default_system"  # the prompt's key in a tokenizer's config, in memory only
 _START = "{#- default system prompt #}{%- if messages[0]['role'] != 'system' %}"
@@ -20,14 +24,8 @@ def written(source: str, system: str | None) -> str:
 def into_templates(config: dict[str, Any]) -> dict[str, Any]:
     """A tokenizer's config as it is saved."""
     config = dict(config)
-    system, entry = config.pop(KEY, None), config.get("chat_template")
-    if system and isinstance(entry, str):
-        config["chat_template"] = written(entry, system)
-    elif system and isinstance(entry, list):
-        config["chat_template"] = [one | {"template": written(one["template"], system)} for one in entry]
-    elif system and entry:
-        config["chat_template"] = {name: written(source, system) for name, source in entry.items()}
-    return config
+    system = config.pop(KEY, None)
+    return _with_changed_templates(config, lambda source: written(source, system))
 
 
 def out_of_templates(config: dict[str, Any]) -> dict[str, Any]:
@@ -35,19 +33,18 @@ def out_of_templates(config: dict[str, Any]) -> dict[str, Any]:
 
     flatlm then adds the prompt as a real message, in which no text can become a special token.
     """
-    config = dict(config)
+    found = {}
 
-    def bare(entry: Any) -> Any:
-        if isinstance(entry, list):
-            return [bare(one) for one in entry]
-        if isinstance(entry, dict):
-            return {name: bare(value) for name, value in entry.items()}
-        if isinstance(entry, str) and (line := _LINE.match(entry)):
+    def bare(source: str) -> str:
+        if line := _LINE.match(source):
             with suppress(ValueError):  # a line that was edited into other Jinja stays in the template
-                config[KEY] = json.loads(line[1])
-                return entry[line.end() :]
-        return entry
+                found[KEY] = json.loads(line[1])
+                return source[line.end() :]
+        return source
 
-    if "chat_template" in config:
-        config["chat_template"] = bare(config["chat_template"])
-    return config
+    return _with_changed_templates(config, bare) | found
+
+
+def _with_changed_templates(config: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    named = {name: change(source) for name, source in named_templates(config).items()}
+    return config | {"chat_template": template_entry(named)} if named else config

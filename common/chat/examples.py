@@ -223,10 +223,7 @@ class Examples:
 
     def preview(self, count: int) -> str:
         numbered = ((index + 1, tokens) for index in range(min(count, len(self))) for tokens in self[index])
-        return "\n".join(f"--- example {number} ---\n{self.marked(*tokens)}" for number, tokens in numbered)
-
-    def marked(self, ids: np.ndarray, weights: np.ndarray) -> str:
-        return self.chat.marked(ids, weights)
+        return "\n".join(f"--- example {number} ---\n{self.chat.marked(*tokens)}" for number, tokens in numbered)
 
 
 class Pairs(Examples):

@@ -192,8 +192,8 @@ class TemplateSettings(BaseSettings):
     template_args: dict | str | None = None  # the template's variables, as in '{"enable_thinking": false}'
 
 
-def named_templates(tokenizer: Tokenizer) -> dict[str, str]:
-    entry = tokenizer.config.get("chat_template")
+def named_templates(config: dict[str, Any]) -> dict[str, str]:
+    entry = config.get("chat_template")
     if isinstance(entry, list):
         return {one["name"]: one["template"] for one in entry}
     if isinstance(entry, dict):
@@ -203,7 +203,7 @@ def named_templates(tokenizer: Tokenizer) -> dict[str, str]:
 
 def chosen_templates(tokenizer: Tokenizer, cfg: TemplateSettings) -> dict[str, str]:
     """The templates that the settings ask for, by name. A model without any gets ChatML."""
-    named, choice = named_templates(tokenizer), cfg.chat_template
+    named, choice = named_templates(tokenizer.config), cfg.chat_template
     if choice in named:
         named["default"] = named[choice]
         if "tool_use" in named:  # in transformers too, the name holds for conversations with tools
@@ -252,7 +252,7 @@ class Templates:
         self._tokenizer = tokenizer
         roles = ("bos_token", "eos_token", "pad_token", "unk_token")
         self._variables = {role: tokenizer.named_token(role) or "" for role in roles}
-        self._sources = {"default": source} if source else {"default": CHATML} | named_templates(tokenizer)
+        self._sources = {"default": source} if source else {"default": CHATML} | named_templates(tokenizer.config)
         used = self._sources.keys() & {"default", "tool_use"}
         self.named = {name: Template(self._sources[name], self._variables) for name in used}
 

@@ -29,12 +29,12 @@ class _Probe(NamedTuple):
     ids: list[int]  # as in training
 
 
-def best_reading(tokenizer: Tokenizer, talk: chat.Chat | None, whole_words: bool) -> Reading:
+def best_reading(tokenizer: Tokenizer, chat_format: chat.Chat | None, whole_words: bool) -> Reading:
     """The options that best reproduce the trained ids. One choice serves all prompts, so chat prompts take priority.
 
     `whole_words` says that llama.cpp takes a word which is in the vocabulary without merging up to it.
     """
-    probes = _chat_probes(talk) if talk else []
+    probes = _chat_probes(chat_format) if chat_format else []
     probes += [_Probe(name, text, tokenizer.prefix + tokenizer.encode(text)) for name, text in _TEXTS.items()]
     adds_start = bool(tokenizer.prefix) and probes[0].ids[:1] == tokenizer.prefix
     start = tokenizer.prefix if adds_start else []
@@ -58,7 +58,7 @@ def best_reading(tokenizer: Tokenizer, talk: chat.Chat | None, whole_words: bool
         if ids != probe.ids:
             found.setdefault(probe.name, _difference(tokenizer, probe, ids))
     differences = list(found.values())
-    if talk and _thinks_unasked(talk):
+    if chat_format and _thinks_unasked(chat_format):
         differences.append("llama-server turns enable_thinking on, which changes the prompt. Give it --reasoning off")
     return Reading(adds_start, adds_space, differences)
 
@@ -67,13 +67,13 @@ def _conversation(turns: list[tuple[str, str]]) -> Conversation:
     return Conversation([{"role": role, "content": content} for role, content in turns])
 
 
-def _chat_probes(talk: chat.Chat) -> list[_Probe]:
+def _chat_probes(chat_format: chat.Chat) -> list[_Probe]:
     probes = []
     for turns in (_TURNS[:1], _TURNS, [("system", "Be brief."), *_TURNS]):
         with suppress(UserError):  # a template may refuse a system turn
-            pieces = talk.template.render(talk.with_system(_conversation(turns)), True)
+            pieces = chat_format.template.render(chat_format.with_system(_conversation(turns)), True)
             text = "".join(piece for _, piece in pieces)
-            probes.append(_Probe("a chat prompt", text, talk.prompt(_conversation(turns))))
+            probes.append(_Probe("a chat prompt", text, chat_format.prompt(_conversation(turns))))
     return probes
 
 
@@ -101,11 +101,11 @@ def _difference(tokenizer: Tokenizer, probe: _Probe, ids: list[int]) -> str:
     return f"llama.cpp reads {probe.name} as other ids than were trained: {theirs} in place of {ours}"
 
 
-def _thinks_unasked(talk: chat.Chat) -> bool:
-    if "enable_thinking" not in talk.template.source:
+def _thinks_unasked(chat_format: chat.Chat) -> bool:
+    if "enable_thinking" not in chat_format.template.source:
         return False
-    thinking = chat.Chat(talk.tokenizer, "{%- set enable_thinking = true %}" + talk.template.source)
-    return thinking.prompt(_conversation(_TURNS)) != talk.prompt(_conversation(_TURNS))
+    thinking = chat.Chat(chat_format.tokenizer, "{%- set enable_thinking = true %}" + chat_format.template.source)
+    return thinking.prompt(_conversation(_TURNS)) != chat_format.prompt(_conversation(_TURNS))
 
 
 def templates(tokenizer: Tokenizer, default: str) -> list[dict[str, str]]:

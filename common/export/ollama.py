@@ -29,9 +29,9 @@ class _Format(NamedTuple):
 def modelfile(gguf_name: str, tokenizer: Tokenizer, context: int, sampling: Mapping[str, float] | None = None) -> str:
     lines = [_line("FROM", f"./{gguf_name}"), f"PARAMETER num_ctx {min(context, 4096)}\n"]
     lines += [_line("PARAMETER stop", tokenizer.decode([id])) for id in sorted(tokenizer.stop_ids)]
-    talk = chat.of_model(tokenizer)
+    chat_format = chat.of_model(tokenizer)
     try:
-        template, system = _template(_format(talk)) if talk else (PROMPT, "")
+        template, system = _template(_format(chat_format)) if chat_format else (PROMPT, "")
     except UserError as error:
         notice(f"warning: the Modelfile has no TEMPLATE, so Ollama will guess one: {error}")
         template = system = ""
@@ -68,12 +68,12 @@ def _literal(text: str) -> str:
     return re.sub(r'\{(?=\{|\Z)|"(?="")|[^ -~]', spell, text)
 
 
-def _format(talk: chat.Chat) -> _Format:
+def _format(chat_format: chat.Chat) -> _Format:
     def around(*roles: str) -> list[str]:
         """What the template writes before, between and after the texts of these turns."""
         messages = [{"role": role, "content": _SLOT} for role in roles]
-        text = "".join(piece for _, piece in talk.template.render(Conversation(messages), True))
-        start = talk.tokenizer.decode(talk.tokenizer.prefix)  # Ollama adds the start token itself
+        text = "".join(piece for _, piece in chat_format.template.render(Conversation(messages), True))
+        start = chat_format.tokenizer.decode(chat_format.tokenizer.prefix)  # Ollama adds the start token itself
         parts = text.removeprefix(start).split(_SLOT)
         if len(parts) != len(roles) + 1:
             raise UserError("the chat template does not write the text of each turn once, as it is")
@@ -81,7 +81,7 @@ def _format(talk: chat.Chat) -> _Format:
 
     system_start, after_system, reply_start, after_reply, asking = around("system", "user", "assistant", "user")
     opening, _ = around("user")
-    user_start = after_reply.rpartition(talk.tokenizer.decode([talk.end_id]))[2].lstrip("\n")
+    user_start = after_reply.rpartition(chat_format.tokenizer.decode([chat_format.end_id]))[2].lstrip("\n")
     if not (after_system.endswith(user_start) and opening.endswith(user_start)):
         raise UserError("the chat template does not write the system prompt as a turn of its own")
 

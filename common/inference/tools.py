@@ -1,4 +1,7 @@
-"""The user's functions as tools: their schemas, and running the calls that a model makes. Nothing else is ever run."""
+"""The user's functions as tools: their schemas, the calls in a reply, and conversations in which they are run.
+
+Nothing but those functions is ever run. How a call is written is learnt from the model's own chat template.
+"""
 
 import inspect
 import json
@@ -201,6 +204,8 @@ class Episode:
 
 
 class ToolUse:
+    """Lets the model call tools. The tokens that it sampled are kept, and never encoded again."""
+
     def __init__(self, chat: Chat | None, cfg: ToolSettings) -> None:
         if not (chat and chat.has_roles):
             raise UserError("tools need a chat model. Run sft.py first, on conversations that call them")
