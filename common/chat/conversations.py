@@ -60,7 +60,7 @@ def parse_pair(row: Row, cfg: FieldSettings, note: Note) -> list[Conversation]:
     """The chosen and the rejected conversation. Only the turns in which they differ are scored."""
     fields = _fields(row, cfg)
     with row.named_in_errors():
-        sides = [turns_in(side) or side for side in _take_sides(fields, cfg)]
+        sides: list[Any] = [turns_in(side) or side for side in _take_sides(fields, cfg)]
         has_prompt = cfg.prompt_field or cfg.messages_field or any(map(fields.get, (*PROMPTS, *TURNS)))
         if not has_prompt and all(isinstance(side, str) for side in sides):
             start = os.path.commonprefix(sides)  # both texts begin with the prompt, up to a word's end if there is one
@@ -296,7 +296,8 @@ def split_transcripts(row: Row, cfg: FieldSettings) -> Row:
     """The row with turns in place of texts that have `Human:` and `Assistant:`. Only a chat model wants that."""
     if not isinstance(row.value, dict) or "Human:" not in str(row.value):
         return row
-    fields, found = _fields(row, cfg), {}
+    fields = _fields(row, cfg)
+    found: dict[str, Any] = {}
     prompts = [cfg.prompt_field.lower()] if cfg.prompt_field else PROMPTS
     for name in prompts:
         if (said := _split(fields.get(name)))[-1:] == [{"role": "assistant", "content": ""}]:  # it asks for the reply

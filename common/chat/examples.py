@@ -58,10 +58,12 @@ class Tally:
                 raise UserError(f"{error}\nIf only some rows are like this, fix them or set --skip_bad_rows") from error
             self.note("dropped, malformed", str(error))
 
+    def count(self, kind: str) -> int:
+        """The number of rows with a note that begins with this word."""
+        return sum(count for what, (count, _, _) in self.notes.items() if what.startswith(kind))
+
     def report(self, name: str, more: str = "") -> str:
-        cut, dropped = (
-            sum(n for what, (n, _, _) in self.notes.items() if what.startswith(x)) for x in ("trunc", "drop")
-        )
+        cut, dropped = self.count("truncated"), self.count("dropped")
         summary = f"{name}: {self.rows_read:,} rows read, {cut:,} truncated, {dropped:,} dropped{more}"
         return "\n".join([summary, *self.details()])
 

@@ -342,7 +342,7 @@ class Evaluation:
             notice(account)
         self.scores["rows"] = rows
         for kind in ("truncated", "dropped"):
-            count = sum(number for what, number in tally.notes.items() if what.startswith(kind))
+            count = tally.count(kind)
             self.scores[kind] = max(count, self.scores.get(kind, 0))
 
     def _in_order(self, indices: Any, work: Any) -> list:
