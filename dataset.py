@@ -5,17 +5,16 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from common import files
-from common.batching import Batch, micro_batches, mixed, places, shuffled
+from common.batching import Batch, micro_batches, mixed, shuffled
 from common.console import UserError
 from common.parallel import World
 from common.sources import Source, Span, are_ids, check_ids, open_sources
-from common.tables import id_rows
 from common.tokenizer import Tokenizer
 from model import IGNORE
 
@@ -68,7 +67,9 @@ def stack(rows: list[np.ndarray], world: World) -> Batch:
     batch = world.to_device(torch.from_numpy(tokens))
     count = sum(len(row) - 1 for row in rows)
     targets = batch[:, 1:].contiguous()
-    return Batch(batch[:, :-1].clamp(min=0), targets, count, count, weights=(targets != IGNORE).float())
+    target_ids = tokens[:, 1:][tokens[:, 1:] != IGNORE]
+    inputs, weights = batch[:, :-1].clamp(min=0), (targets != IGNORE).float()
+    return Batch(inputs, targets, count, count, weights=weights, target_ids=target_ids)
 
 
 @dataclass
@@ -129,26 +130,19 @@ class Mixture:
             stretches += windows.read(range(0, len(windows), stride))
         return stretches
 
-    def targets(self, step: int, batch_size: int) -> np.ndarray:
-        """The target ids of the whole step, over all processes."""
-        return np.concatenate([row[1:] for row in self.read(places(step, batch_size))])
-
-    def batches(
-        self, step: int, batch_size: int, micro_batch_size: int | None, world: World, cuts: int = 1
-    ) -> list[Batch]:
-        """This process's micro-batches for a step, which counts from 1. Each window is cut into `cuts` rows."""
-        shares = micro_batches(places(step, batch_size), world.rank, world.size, micro_batch_size)
+    def batches(self, places: range, micro_batch_size: int | None, world: World, cuts: int = 1) -> list[Batch]:
+        """This process's micro-batches of the windows at these places. Each window is cut into `cuts` rows."""
+        shares = micro_batches(places, world.rank, world.size, micro_batch_size)
         size = self.seq_len // cuts
         pieces = [slice(start, start + size + 1) for start in range(0, self.seq_len, size)]
         return [stack([row[piece] for row in self.read(share) for piece in pieces], world) for share in shares]
 
 
-Corpus = Mixture | id_rows.IdRows  # what pretraining reads
-
-
-def open_corpus(cfg: Any, tokenizer: Tokenizer | None) -> Corpus:
+def open_corpus(cfg: Any, tokenizer: Tokenizer | None) -> Mixture:
     """Open the pretraining data. If the model exists already, pass its `tokenizer`, which the data must match."""
     if are_ids(cfg):
-        return id_rows.for_training(cfg, tokenizer)
+        from common.tables import id_rows
+
+        return cast(Mixture, id_rows.for_training(cfg, tokenizer))  # it has all of a Mixture but `sample`
     sources, tokenizer = open_sources(cfg, tokenizer)
     return Mixture(sources, tokenizer, cfg.seq_len, cfg.seed if cfg.shuffle else None)

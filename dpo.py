@@ -13,23 +13,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common import parallel, tensors
-from common.batching import of_step
-from common.build import Blueprint, build_model, find_base, settings_for_base
-from common.chat import chat
+from common import build, objective, parallel, tensors
+from common.batching import examples_at
+from common.build import Plan
+from common.chat import chat, tuning
 from common.chat.dataset import Conversations, ConversationSettings, context_of
 from common.chat.examples import Examples, Pairs
 from common.chat.packing import measure_all
 from common.chat.template import TemplateSettings
 from common.chat.tuning import TuneSettings
-from common.cli import launch
 from common.console import UserError, progress, say
-from common.losses import add_up
 from common.optim import clip_and_step, make_optimizer
 from common.parallel import World
-from common.plan import Plan
-from common.run import Run
-from common.sampling import Samples
+from common.plan import make_plan
+from common.run import Run, launch
+from common.sampling import show_samples
 from common.schedule import lr_factor
 from model import Transformer, nll
 
@@ -68,74 +66,93 @@ def preference_loss(log_ratios: Tensor, lengths: Tensor, cfg: Settings) -> Tenso
     return -(1 - e) * F.logsigmoid(cfg.beta * h) - e * F.logsigmoid(-cfg.beta * h)
 
 
-def train(cfg: Settings, world: World, plan: Plan, model: Transformer, data: Conversations) -> None:
-    trained = parallel.wrap(model, cfg.compile, world)
+def main(cfg: Settings, world: World) -> None:
+    # The starting model's description, the pairs in its chat format, and a plan. No weights yet.
+    with world.one_first():
+        base = build.find_base(cfg)
+    cfg = build.settings_for_base(cfg, base)
+    chat_format = chat.format_of(base.tokenizer, cfg)
+    data = Conversations(cfg, chat_format, cfg.seed, Pairs, context_of(base.config))
+    say(data.report())
+    if cfg.preview:
+        say(data.examples.preview(cfg.preview))
+        return
+    config = build.config_of(base, int(data.examples.lengths.max()))
+    plan = make_plan(cfg, world, data, config, base, packs=True, chats=chat_format.has_roles)
+    prompts = tuning.sample_prompts(cfg, chat_format)
+    if cfg.dry_run:
+        return
+
+    # The model and its optimizer.
+    model = build.build_model(plan)
+    trained = parallel.wrap(model, cfg.compile, world)  # compiled, then under DDP
     optimizer = make_optimizer(model, cfg, fine_tuning=True)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
-    samples = Samples(cfg.sample_prompts, data.tokenizer, data.examples.chat)
-
-    def add_gradients(step: int) -> None:
-        pairs = of_step(data.train, step, cfg.batch_size, cfg.seed)
-        batches = [one._replace(weight=len(one.examples)) for one in data.batches(step, cfg.batch_size, world)]
-        # The preference loss is a mean over the step's pairs; the others are means over its tokens.
-        counts = [count for batch in batches for count in batch.counts]  # chosen and rejected, in turn
-        chosen_tokens, all_tokens = world.sum([sum(counts[::2]), sum(counts)])
-
-        for batch, scale in parallel.accumulate(trained, batches, world):
-            with world.autocast():
-                losses, further = trained(batch.inputs, batch.targets, batch.packing)
-            log_probs = -batch.sums(batch.scored(losses)).view(-1, 2)  # (P, 2): chosen, rejected
-            log_ratios = log_probs - world.to_device(reference["train"][pairs[batch.examples]])
-            lengths = world.to_device(torch.tensor(batch.counts)).view(-1, 2)
-            loss = preference_loss(log_ratios, lengths, cfg).sum() * scale
-            loss = loss - cfg.nll_coef * log_probs[:, 0].sum() * world.size / chosen_tokens
-            extra, by_name = add_up(further, world.size / all_tokens, cfg.aux_loss_coef)
-            scaler.scale(loss + extra).backward()
-
-            margins = cfg.beta * (log_ratios[:, 0] - log_ratios[:, 1])
-            run.count(batch.tokens)
-            run.add(loss=loss, **by_name)
-            run.add(margin=margins.sum() * scale, accuracy=wins(margins).sum() * scale)
 
     with Run("dpo", plan, model, optimizer, scaler) as run:
-        reference = {} if run.finished else reference_log_probs(cfg, run, data)
-        run.baseline(lambda: validate(cfg, world, model, data, reference["val"]))
+        reference = {} if run.finished else reference_log_probs(run, data)
+        run.baseline(lambda: validate(plan, model, data, reference["val"]))
         for step in run.steps():
             optimizer.set_lr(lr_factor(step, run.total_steps, cfg))
-            run.retry(add_gradients, step)  # in smaller micro-batches, if the device runs out of memory
-            run.record(lr=optimizer.lr, grad_norm=clip_and_step(optimizer, scaler, cfg.grad_clip))
+            places = run.take(cfg.batch_size)
+            pairs = examples_at(places, data.train, cfg.seed)
+
+            # The preference loss is a mean over the step's pairs; the others are means over its tokens.
+            batches = [batch._replace(weight=len(batch.examples)) for batch in data.batches(places, plan)]
+            counts = [count for batch in batches for count in batch.counts]  # chosen and rejected, in turn
+            chosen_tokens, all_tokens = world.sum([sum(counts[::2]), sum(counts)])
+
+            for batch, scale in parallel.accumulate(trained, batches, world):
+                with world.autocast():
+                    losses, aux_losses = trained(batch.inputs, batch.targets, batch.packing)
+                log_probs = -batch.sums(batch.scored(losses)).view(-1, 2)  # (P, 2): chosen, rejected
+                log_ratios = log_probs - world.to_device(reference["train"][pairs[batch.examples]])
+                lengths = world.to_device(torch.tensor(batch.counts)).view(-1, 2)
+                loss = preference_loss(log_ratios, lengths, cfg).sum() * scale
+                loss = loss - cfg.nll_coef * log_probs[:, 0].sum() * world.size / chosen_tokens
+                aux_loss, aux_metrics = objective.add_up(aux_losses, world.size / all_tokens, cfg.aux_loss_coef)
+                scaler.scale(loss + aux_loss).backward()
+
+                margins = cfg.beta * (log_ratios[:, 0] - log_ratios[:, 1])
+                run.add(batch.tokens, loss=loss, **aux_metrics)
+                run.add(margin=margins.sum() * scale, accuracy=wins(margins).sum() * scale)
+
+            grad_norm = clip_and_step(optimizer, scaler, cfg.grad_clip)
+            run.record(lr=optimizer.lr, grad_norm=grad_norm)
 
             if run.due(cfg.eval_every):
-                run.record(**validate(cfg, world, model, data, reference["val"]))
-                samples.show(model, cfg, world)
+                run.record(**validate(plan, model, data, reference["val"]))
+                show_samples(model, prompts, data.tokenizer, cfg, world)
 
 
 def wins(margins: Tensor) -> Tensor:
-    return (margins > 1e-4).float()  # before any training, a margin is rounding noise
+    """A tie counts half. Before any training all pairs tie, and their margins are rounding noise."""
+    return margins.sign().where(margins.abs() > 1e-4, 0) / 2 + 0.5
 
 
-def summed_log_probs(cfg: Settings, world: World, model: Transformer, pairs: Examples, indices: np.ndarray) -> Tensor:
+def summed_log_probs(plan: Plan, model: Transformer, pairs: Examples, indices: np.ndarray) -> Tensor:
     """The log-probabilities of each pair's chosen and rejected reply, (P, 2)."""
-    sums = []
-    for start in progress("scoring pairs", None, iterable=range(0, len(indices), cfg.batch_size)):
-        examples = [pairs[index] for index in indices[start : start + cfg.batch_size]]
-        sums += [-losses.sum().item() for losses in measure_all(model, examples, nll, cfg, world)]
+    sums, size = [], plan.cfg.batch_size
+    for start in progress("scoring pairs", None, iterable=range(0, len(indices), size)):
+        examples = [pairs[index] for index in indices[start : start + size]]
+        sums += [-losses.sum().item() for losses in measure_all(model, examples, nll, plan.cfg, plan.world)]
     return torch.tensor(sums).view(-1, 2)
 
 
-def reference_log_probs(cfg: Settings, run: Run, data: Conversations) -> dict[str, Tensor]:
+def reference_log_probs(run: Run, data: Conversations) -> dict[str, Tensor]:
     """Score the run's pairs with the starting model now, so that no second model has to stay in memory.
 
     The scores are kept in the run folder. An extended run scores its new pairs before its checkpoint is loaded.
     """
-    world, path = run.world, run.folder.reference
+    cfg, world, path = run.cfg, run.world, run.folder.reference
     count = min(len(data), run.total_steps * cfg.batch_size or len(data))
-    used = {"train": (data.examples, of_step(data.train, 1, count, cfg.seed)), "val": (data.val_examples, data.val)}
+    taken = examples_at(range(count), data.train, cfg.seed)
+    used = {"train": (data.examples, taken), "val": (data.val_examples, data.val)}
     tables = {}
     for split, (pairs, indices) in used.items():
         table = tensors.read(path, split).clone() if path.exists() else torch.full((len(pairs), 2), math.nan)
         missing = indices[table[indices, 0].isnan().numpy()]
-        table[missing] = summed_log_probs(cfg, world, run.model, pairs, missing)
+        table[missing] = summed_log_probs(run.plan, run.model, pairs, missing)
         tables[split] = table
     world.barrier()
     if world.is_main:
@@ -144,32 +161,15 @@ def reference_log_probs(cfg: Settings, run: Run, data: Conversations) -> dict[st
     return tables
 
 
-def validate(cfg: Settings, world: World, model: Transformer, data: Conversations, reference: Tensor) -> dict:
+def validate(plan: Plan, model: Transformer, data: Conversations, reference: Tensor) -> dict:
     if not len(data.val):
         return {}
-    log_ratios = summed_log_probs(cfg, world, model, data.val_examples, data.val) - reference[data.val]
+    log_ratios = summed_log_probs(plan, model, data.val_examples, data.val) - reference[data.val]
     pairs = [data.val_examples[index] for index in data.val.tolist()]
     lengths = torch.tensor([[np.count_nonzero(weights) for _, weights in pair] for pair in pairs])
-    margins = cfg.beta * (log_ratios[:, 0] - log_ratios[:, 1])
-    metrics = {"loss": preference_loss(log_ratios, lengths, cfg), "margin": margins, "accuracy": wins(margins)}
+    margins = plan.cfg.beta * (log_ratios[:, 0] - log_ratios[:, 1])
+    metrics = {"loss": preference_loss(log_ratios, lengths, plan.cfg), "margin": margins, "accuracy": wins(margins)}
     return {f"val_{name}": values.mean().item() for name, values in metrics.items()}
-
-
-def main(cfg: Settings) -> None:
-    with parallel.start(cfg) as world:
-        with world.one_first():
-            base = find_base(cfg)
-        cfg = settings_for_base(cfg, base)
-        data = Conversations(cfg, chat.format_of(base.tokenizer, cfg), cfg.seed, Pairs, context_of(base.config))
-        say(data.report())
-        if cfg.preview:
-            say(data.examples.preview(cfg.preview))
-            return
-        blueprint = Blueprint.of(base, int(data.examples.lengths.max()))
-        plan = Plan(blueprint, cfg, world, data)
-        plan.settle()  # the micro-batch size, and what else the memory calls for
-        if not cfg.dry_run:
-            train(cfg, world, plan, build_model(blueprint, cfg, world), data)
 
 
 if __name__ == "__main__":

@@ -14,23 +14,19 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from common import hf, parallel
+from common import build, objective, parallel
 from common.batching import Batch
-from common.build import Blueprint, build_model, find_base, frozen_model, reference_model, settings_for_base
-from common.cli import launch
-from common.console import UserError, notice, say
+from common.chat import tuning
+from common.console import UserError, say
 from common.lora import lora
-from common.losses import add_up
-from common.objective import find_teacher
 from common.optim import clip_and_step, make_optimizer
 from common.parallel import World
-from common.plan import Plan
-from common.rl.rollouts import Prompts, Rollout, RolloutSettings, clipped_loss
+from common.plan import make_plan
+from common.rl.rollouts import Prompts, Rollout, RolloutSettings, clipped_loss, reference_model
 from common.rl.stalls import Stall
-from common.run import Run
-from common.sampling import Samples
+from common.run import Run, launch
+from common.sampling import show_samples
 from common.schedule import lr_factor
-from model import Transformer
 
 
 @dataclass(kw_only=True)
@@ -94,93 +90,82 @@ def grpo_loss(
     return losses + cfg.kl_coef * kl if cfg.kl_coef else losses, kl, clipped
 
 
-def train(
-    cfg: Settings,
-    world: World,
-    plan: Plan,
-    model: Transformer,
-    base: hf.Stored,
-    prompts: Prompts,
-    teacher: Transformer | None = None,
-) -> None:
-    reference = reference_model(model, base, world) if cfg.kl_coef else None
-    trained = parallel.wrap(model, cfg.compile, world)
+def main(cfg: Settings, world: World) -> None:
+    # The starting model's description, the prompts in its chat format, and a plan. No weights yet.
+    with world.one_first():
+        base = build.find_base(cfg)
+    cfg = build.settings_for_base(cfg, base)
+    prompts = Prompts(cfg, base.tokenizer, world)
+    say(prompts.report())
+    config = build.config_of(base, prompts.longest)
+    stage = {"group_size": cfg.group_size, "has_reference": cfg.kl_coef > 0, "chats": prompts.chat.has_roles}
+    plan = make_plan(cfg, world, prompts, config, base, packs=True, **stage)
+    samples = tuning.sample_prompts(cfg, prompts.chat)
+    if cfg.updates_per_rollout == 1:
+        cfg.pass_over(cfg.given & {"clip_low", "clip_high"}, "with updates_per_rollout=1 every ratio is 1")
+    if cfg.dry_run:
+        return
+
+    # The models and their optimizer.
+    model = build.build_model(plan)
+    if cfg.preview:
+        say(prompts.preview(model, plan))
+        return
+    reference = reference_model(model, plan) if cfg.kl_coef else None
+    teacher = build.load_teacher(plan)
+    trained = parallel.wrap(model, cfg.compile, world)  # compiled, then under DDP
     optimizer = make_optimizer(model, cfg, fine_tuning=True)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
-    samples = Samples(cfg.sample_prompts, prompts.tokenizer, prompts.chat)
     stall = Stall(cfg.group_size)
 
-    def add_gradients(rollout: Rollout, sampled: dict[int, Tensor]) -> None:
-        advantages = group_advantages(rollout.rewards, cfg)  # (S)
-        chosen = worth_training(advantages, rollout, cfg)
-        # `scale` makes a mean over the chosen tokens, but the others count in the step's mean too.
-        weights = token_weights(rollout.lengths, cfg) * (rollout.lengths[chosen].sum() / rollout.lengths.sum())
-        for batch, scale in parallel.accumulate(trained, rollout.batches(chosen), world):
-            with world.autocast():
-                out, further = trained(batch.inputs, batch.targets, batch.packing, measure=cfg.policy)
-            log_probs, entropy = batch.scored(out).unbind(dim=1)  # (N)
-            for index, values in zip(batch.examples, log_probs.detach().split(batch.counts), strict=True):
-                sampled.setdefault(index, values)  # the first update's policy is the one that sampled
-            old = batch.select(sampled)
-            anchor = batch.select(reference_log_probs) if reference_log_probs else old
-            advantage, weight = (batch.spread(values[batch.examples]) for values in (advantages, weights))
-            if teacher_log_probs:  # Agarwal et al. 2024: in expectation, this descends KL(student || teacher)
-                log_ratio = batch.select(teacher_log_probs) - old
-                advantage = advantage + cfg.teacher_coef * log_ratio
-                run.add(teacher_kl=-log_ratio.sum() * scale / cfg.updates_per_rollout)
-            losses, kl, clipped = grpo_loss(log_probs, old, anchor, advantage, batch, cfg)
-            extra, by_name = add_up(further, 1, cfg.aux_loss_coef)
-            scaler.scale(((losses * weight).sum() + extra) * scale).backward()
-
-            metrics = {"loss": losses * weight, **by_name, "entropy": entropy, "clipped": clipped}
-            if cfg.kl_coef:
-                metrics["kl"] = kl
-            run.add(**{name: value.sum() * scale / cfg.updates_per_rollout for name, value in metrics.items()})
-            run.count(batch.tokens)
-
     with Run("grpo", plan, model, optimizer, scaler) as run:
-        run.baseline(lambda: prompts.validate(model, teacher))
+        run.baseline(lambda: prompts.validate(model, plan, teacher))
         for step in run.steps():
             optimizer.set_lr(lr_factor(step, run.total_steps, cfg))
-            rollout = prompts.of_step(model, step, copies=cfg.group_size)
+
+            # Sample a group of completions for each prompt, reward them, and compare them within their group.
+            rollout = prompts.roll_out(model, run.take(cfg.batch_size), step, plan)
             with lora.switched_off(model):
                 reference_log_probs = rollout.measure(reference) if reference else None
             teacher_log_probs = rollout.measure(teacher) if teacher else None
+            advantages = group_advantages(rollout.rewards, cfg)  # (S)
+            chosen = worth_training(advantages, rollout, cfg)
+            # `scale` makes a mean over the chosen tokens, but the others count in the step's mean too.
+            weights = token_weights(rollout.lengths, cfg) * (rollout.lengths[chosen].sum() / rollout.lengths.sum())
             sampled: dict[int, Tensor] = {}  # each completion's log-probabilities when it was written
+
             for _ in range(cfg.updates_per_rollout):
-                run.retry(add_gradients, rollout, sampled)  # in case the memory runs out
-                run.record(lr=optimizer.lr, grad_norm=clip_and_step(optimizer, scaler, cfg.grad_clip))
+                for batch, scale in parallel.accumulate(trained, rollout.batches(chosen), world):
+                    with world.autocast():
+                        out, aux_losses = trained(batch.inputs, batch.targets, batch.packing, measure=cfg.policy)
+                    log_probs, entropy = batch.scored(out).unbind(dim=1)  # (N)
+                    for index, values in zip(batch.examples, log_probs.detach().split(batch.counts), strict=True):
+                        sampled.setdefault(index, values)  # the first update's policy is the one that sampled
+                    old = batch.select(sampled)
+                    anchor = batch.select(reference_log_probs) if reference_log_probs else old
+                    advantage, weight = (batch.spread(values[batch.examples]) for values in (advantages, weights))
+                    share = scale / cfg.updates_per_rollout  # of the step's metrics
+                    if teacher_log_probs:  # Agarwal et al. 2024: in expectation, this descends KL(student || teacher)
+                        log_ratio = batch.select(teacher_log_probs) - old
+                        advantage = advantage + cfg.teacher_coef * log_ratio
+                        run.add(teacher_kl=-log_ratio.sum() * share)
+                    losses, kl, clipped = grpo_loss(log_probs, old, anchor, advantage, batch, cfg)
+                    aux_loss, aux_metrics = objective.add_up(aux_losses, 1, cfg.aux_loss_coef)
+                    scaler.scale(((losses * weight).sum() + aux_loss) * scale).backward()
+
+                    metrics = {"loss": losses * weight, **aux_metrics, "entropy": entropy, "clipped": clipped}
+                    if cfg.kl_coef:
+                        metrics["kl"] = kl
+                    run.add(batch.tokens, **{name: value.sum() * share for name, value in metrics.items()})
+                grad_norm = clip_and_step(optimizer, scaler, cfg.grad_clip)
+                run.record(lr=optimizer.lr, grad_norm=grad_norm)
+
             run.record(**rollout.figures())
             if not teacher:
                 run.record(equal_groups=stall.watch(rollout, is_last=step == run.total_steps))
-
             if run.due(cfg.eval_every):
-                run.record(**prompts.validate(model, teacher))
-                samples.show(model, cfg, world)
-
-
-def main(cfg: Settings) -> None:
-    with parallel.start(cfg) as world:
-        with world.one_first():
-            base = find_base(cfg)
-        cfg = settings_for_base(cfg, base)
-        prompts = Prompts(cfg, base.tokenizer, world)
-        say(prompts.report())
-        blueprint = Blueprint.of(base, prompts.longest)
-        plan = Plan(blueprint, cfg, world, prompts)
-        if cfg.kl_coef and not cfg.lora_rank:
-            plan.add_frozen_model(base.config)
-        teacher = find_teacher(cfg.teacher, plan, base.tokenizer) if cfg.teacher else None
-        plan.settle(copies=cfg.group_size)  # the micro-batch size, and what else the memory calls for
-        if cfg.updates_per_rollout == 1 and cfg.given & {"clip_low", "clip_high"}:
-            notice("warning: clipping has no effect with updates_per_rollout=1, where every ratio is 1")
-        if cfg.dry_run:
-            return
-        model = build_model(blueprint, cfg, world)
-        if cfg.preview:
-            say(prompts.preview(model, cfg.preview, cfg.group_size))
-        else:
-            train(cfg, world, plan, model, base, prompts, frozen_model(teacher, world) if teacher else None)
+                run.record(**prompts.validate(model, plan, teacher))
+                show_samples(model, samples, prompts.tokenizer, cfg, world)
 
 
 if __name__ == "__main__":

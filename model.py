@@ -1,27 +1,32 @@
-"""The decoder in plain PyTorch: RMSNorm, RoPE, grouped-query attention, SwiGLU and optional experts.
+"""The decoder as it runs: RMSNorm, RoPE, grouped-query attention, SwiGLU and optional experts.
 
 Parameters have the names of Llama and Qwen, and the default is exactly Qwen3, so other tools open what it saves.
-The file runs alone. The scripts put faster kernels in from outside (common/kernels.py), and only those that
-agree with what is written here (common/model_check.py).
+The file runs alone, and no line of it is replaced from outside: an edit holds in training, scoring and sampling.
 
 Shapes: B rows, T new tokens, S keys (T and those in the cache), D `dim`, H heads, V `vocab_size`,
 E experts, K experts per token.
 """
 
-import importlib
+import itertools
 import math
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn import Linear
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 IGNORE = -100  # a target that adds nothing to the loss
+CHUNK_LOGITS = 3 * 2**23  # the loss takes this many logits at a time, so that the vocabulary does not set the memory
+KEPT_CHUNKS = 2  # the backward pass computes the logits of all other chunks again
+MATMUL_CONTEXT = 512  # up to here, a CPU attends by plain matmuls when it trains in bfloat16
 # A loss function: from N tokens' logits (N, V), targets and places in the flat batch, to values (N) or (N, k).
 Measure = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -53,6 +58,9 @@ class ModelConfig(Architecture):
     dropout: float = 0.0
     rope_scaling: dict[str, float] | None = None  # Llama 3's, under its names
 
+    has_encoder: ClassVar[bool] = False  # the model is also given `sources`
+    is_foreign: ClassVar[bool] = False  # transformers computes it
+
     def __post_init__(self) -> None:
         if not self.head_dim and self.dim % self.n_head:
             raise ValueError(f"n_head={self.n_head} does not divide dim={self.dim}")
@@ -68,6 +76,9 @@ class ModelConfig(Architecture):
         if self.n_shared_experts and not self.n_experts:
             raise ValueError("n_shared_experts needs routed experts beside them: set n_experts")
 
+    def build(self) -> "Model":
+        return Transformer(self)
+
 
 def sees(query: Tensor, key: Tensor, index: int, config: ModelConfig) -> Tensor:
     """Whether, in block `index`, the token at position `query` attends to the one at position `key`.
@@ -80,7 +91,7 @@ def sees(query: Tensor, key: Tensor, index: int, config: ModelConfig) -> Tensor:
 
 
 class Attention(nn.Module):
-    def __init__(self, config: ModelConfig, index: int = 0) -> None:
+    def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
         self.index = index
         self.head_dim = head_dim = config.head_dim
@@ -94,6 +105,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, layout: "Layout") -> Tensor:
         B, T, _ = x.shape
         heads = (B, T, -1, self.head_dim)
+        x = cast_once(x)
         v = self.v_proj(x).view(heads)
         q = self.q_proj(x).view(heads)
         k = self.k_proj(x).view(heads)
@@ -106,14 +118,14 @@ class Attention(nn.Module):
         return self.o_proj(y.reshape(B, T, -1))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, layout: "Layout") -> Tensor:
-        group = q.size(1) // k.size(1)  # query heads that share their keys and values
-        k = k.repeat_interleave(group, dim=1)
-        v = v.repeat_interleave(group, dim=1)
-        with full_precision(q):
-            scores = q.float() @ k.float().mT / math.sqrt(self.head_dim)  # (B, H, T, S)
-        scores = scores.where(layout.mask, -torch.inf)
-        y = scores.softmax(dim=-1).type_as(v) @ v
-        return y.transpose(1, 2)
+        """softmax(q k^T / sqrt(head_dim)) v, over the keys that `layout.mask` allows."""
+        if layout.spans and layout.rule is torch.ge and has_flash(q):  # a GPU takes a whole packed row in one call
+            return attend_varlen(q, k, v, layout.spans)
+        # Fused kernels have no second derivatives. Whoever takes gradients outside training may want those.
+        is_probed = torch.is_grad_enabled() and not self.training
+        with sdpa_kernel(SDPBackend.MATH) if is_probed else nullcontext():
+            outputs = [sdpa(*sequence).transpose(1, 2) for sequence in layout.sequences(q, k, v)]
+        return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
 
 
 class MLP(nn.Module):
@@ -126,17 +138,20 @@ class MLP(nn.Module):
         self.down_proj = Linear(hidden_dim, dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        x = cast_once(x)
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight.float()  # x is in fp32, even where the weights are held in half precision
-        return F.rms_norm(x, self.normalized_shape, weight, self.eps)
+        return rms_norm(x, weight, self.eps, self.training)
 
 
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig, index: int = 0) -> None:
+    is_block = True  # sharding and Muon look for this
+
+    def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
         self.index = index
         self.input_layernorm = RMSNorm(config.dim, config.norm_eps)
@@ -166,7 +181,7 @@ class Decoder(nn.Module):
         self.recompute = False  # activation checkpointing: keep only each block's input for the backward pass
 
     def forward(self, x: Tensor, packing: "Packing | None", cache: "KVCache | None") -> tuple[Tensor, list[Tensor]]:
-        layouts = self.layouts(x, packing, cache, self.config)
+        layouts = make_layouts(x, packing, cache, self.config)
         x = self.dropout(x)  # (B, T, D)
         routings = []
         for block, layout in zip(self.layers, layouts, strict=True):
@@ -180,16 +195,57 @@ class Decoder(nn.Module):
             cache.length += x.size(1)
         return self.norm(x), routings
 
-    @staticmethod
-    def layouts(x: Tensor, packing: "Packing | None", cache: "KVCache | None", config: ModelConfig) -> list["Layout"]:
-        return [make_layout(x, packing, cache, config, index) for index in range(config.n_layer)]
-
 
 def nll(logits: Tensor, targets: Tensor, places: Tensor) -> Tensor:
     return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none")
 
 
-class Transformer(nn.Module):
+class Model(nn.Module):
+    """What the scripts ask of a model of any kind."""
+
+    config: Any
+    embedding_path, head_path = "model.embed_tokens", "lm_head"
+    source: Any = None  # the stored model that it was read from
+    adapter: Any = None  # under LoRA, what saves and merges the adapter
+    switched_off: Container[str] = ()  # what the model check found to be inexact for it, such as the KV cache
+
+    @property
+    def embedding(self) -> Any:
+        return self.get_submodule(self.embedding_path)
+
+    @property
+    def head(self) -> Any:
+        return self.get_submodule(self.head_path)
+
+    def blocks(self) -> list[nn.Module]:
+        return [module for module in self.modules() if hasattr(module, "is_block")]
+
+    def parameter_roles(self) -> dict[Tensor, str]:
+        """For the optimizer: the parameters that it must not treat as their kind of layer would suggest."""
+        routers = (module.gate for module in self.modules() if isinstance(module, MoE))
+        return {parameter: "router" for router in routers for parameter in router.parameters()}
+
+    def in_chunks(
+        self, head: Callable, measure: Measure, x: Tensor, targets: Tensor, places: Tensor, width: int
+    ) -> Tensor:
+        """The measure of the tokens at `places` in x (B * T, D), and 0 at the others. `head` gives `width` logits."""
+
+        def measured(x: Tensor, places: Tensor) -> Tensor:
+            return measure(head(x).float(), targets[places], places)
+
+        rows = max(1, len(x) if torch.compiler.is_compiling() else CHUNK_LOGITS // width)  # the compiler fuses it
+        chunks = list(zip(x.index_select(0, places).split(rows), places.split(rows), strict=True))
+        parts = []
+        for number, chunk in enumerate(chunks):
+            if self.training and number < len(chunks) - KEPT_CHUNKS:
+                parts.append(checkpoint(measured, *chunk, use_reentrant=False))
+            else:
+                parts.append(measured(*chunk))
+        values = torch.cat(parts)
+        return values.new_zeros(len(x), *values.shape[1:]).index_copy(0, places, values)
+
+
+class Transformer(Model):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
@@ -213,12 +269,10 @@ class Transformer(nn.Module):
     def embed(self, inputs: Tensor) -> Tensor:
         return self.model.embed_tokens(inputs).float()  # the residual stream stays in fp32
 
-    def logits(self, x: Tensor) -> Tensor:
-        return self.lm_head(x)
-
-    @staticmethod
-    def score(head: Callable, measure: Measure, x: Tensor, targets: Tensor, places: Tensor) -> Tensor:
-        return measure(head(x).float(), targets, places)
+    def logits(self, x: Tensor, vocabulary: Tensor | None = None) -> Tensor:
+        """With a `vocabulary`, as a sampled softmax has one, the head runs with only those tokens' rows."""
+        rows = {} if vocabulary is None else token_rows(self.lm_head, vocabulary, self.config.vocab_size)
+        return torch.func.functional_call(self.lm_head, rows, x)
 
     def forward(
         self,
@@ -227,6 +281,7 @@ class Transformer(nn.Module):
         packing: "Packing | None" = None,
         cache: "KVCache | None" = None,
         measure: Measure = nll,
+        vocabulary: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, Any]:
         """With targets: the `measure` of each (B, T), by default its loss, and the summed balance loss.
 
@@ -242,15 +297,17 @@ class Transformer(nn.Module):
             balance = balance_loss(torch.stack(routings), targets, packing)
         x = x.flatten(0, 1)  # (B * T, D)
         flat = targets.flatten()
-        if packing:  # in conversations many positions have no target, and need no logits
-            places = packing.places
-            scored = self.score(self.logits, measure, x[places], flat[places], places)
-            values = scored.new_zeros(len(x), *scored.shape[1:])
-            values = values.index_copy_(0, places, scored)
-        else:
-            places = torch.arange(len(x), device=x.device)
-            values = self.score(self.logits, measure, x, flat, places)
+        # In conversations many positions have no target, and need no logits.
+        places = packing.places if packing else torch.arange(len(x), device=x.device)
+        width = self.config.vocab_size if vocabulary is None else len(vocabulary)
+        values = self.in_chunks(partial(self.logits, vocabulary=vocabulary), measure, x, flat, places, width)
         return values.unflatten(0, targets.shape), balance
+
+
+def token_rows(head: nn.Module, tokens: Tensor, vocab_size: int) -> dict[str, Tensor]:
+    """Of each of the head's tensors that has a row for every token, the rows of these tokens."""
+    tensors = [*head.named_parameters(), *head.named_buffers()]
+    return {name: tensor.index_select(0, tokens) for name, tensor in tensors if tensor.shape[:1] == (vocab_size,)}
 
 
 class MoE(nn.Module):
@@ -276,16 +333,13 @@ class MoE(nn.Module):
         order = choices.flatten().argsort(stable=True)  # (B * T * K)
         visitors = order // self.top_k
         counts = chosen.count_nonzero(dim=(0, 1))  # (E)
-        inputs = x.flatten(0, 1).index_select(0, visitors)
-        weighted = self.run_experts(inputs, counts) * weights.flatten()[order, None]
+        groups = x.flatten(0, 1).index_select(0, visitors).split(counts.tolist())
+        outputs = [expert(tokens) for expert, tokens in zip(self.experts, groups, strict=True)]
+        weighted = torch.cat(outputs) * weights.flatten()[order, None]
 
         y = self.shared_expert(x).type_as(x) if self.shared_expert else torch.zeros_like(x)
         y = y.flatten(0, 1).index_add(0, visitors, weighted)
         return y.view_as(x), torch.stack([chosen, probabilities])
-
-    def run_experts(self, inputs: Tensor, counts: Tensor) -> Tensor:
-        groups = inputs.split(counts.tolist())
-        return torch.cat([expert(tokens) for expert, tokens in zip(self.experts, groups, strict=True)])
 
 
 def balance_loss(routing: Tensor, targets: Tensor, packing: "Packing | None" = None) -> Tensor:
@@ -322,53 +376,87 @@ class Packing(NamedTuple):
     spans: list[tuple[int, int]] | None  # in one row: each one's own length, and the prefix it shares with the last
 
 
-class Layout(NamedTuple):
+@dataclass
+class Layout:
     """Where the tokens stand, and what they see in one block."""
 
+    positions: Tensor  # (B, T), or without B: of each token in its own sequence
+    keys: Tensor  # (B, S), or without B: the same of each key. The last T keys are the tokens
     cos: Tensor  # (B, T, 1, head_dim), or without B
     sin: Tensor
-    mask: Any  # (B, 1, T, S), or without B. With fused attention it is None wherever that needs none
-    spans: list[tuple[int, int]] | None  # for fused attention: the sequences in the row, in place of a mask
+    spans: list[tuple[int, int]] | None  # as in Packing
     cache: "KVCache | None"
-    positions: Any = None  # (B, T), or without B: of each token in its own sequence
+    rule: Callable[[Tensor, Tensor], Tensor] = torch.ge  # which queries see which keys
+    _mask: Tensor | None = None
+
+    @property
+    def mask(self) -> Tensor:
+        """The rule of `sees`, within each sequence: (B, 1, T, S), or without B. It is made when first asked for."""
+        if self._mask is None:
+            sequence = (self.keys == 0).cumsum(dim=-1)
+            mask = sequence[..., -self.positions.size(-1) :, None] == sequence[..., None, :]  # (B, T, S)
+            first = 0
+            for length, shared in self.spans or []:
+                if shared:  # from here on, only the shared prefix is left of the sequences before
+                    mask[:, first:, :first] &= self.keys[:, None, :first] < shared
+                    mask[:, :first, first:] = False
+                first += length
+            self._mask = (mask & self.rule(self.positions[..., None], self.keys[..., None, :])).unsqueeze(-3)
+        return self._mask
+
+    def sequences(self, q: Tensor, k: Tensor, v: Tensor) -> list[tuple[Tensor, Tensor, Tensor, Tensor | None]]:
+        """Queries, keys, values and mask for each call of attention. A mask of None is the causal one.
+
+        A packed row is cut into its sequences, or most of the work would go to pairs of tokens from different ones.
+        """
+        is_causal = self.rule is torch.ge
+        if not self.spans:
+            needs_no_mask = is_causal and self.keys.ndim == 1 and q.size(2) in (1, k.size(2))
+            return [(q, k, v, None if needs_no_mask else self.mask)]
+        lengths, prefixes = zip(*self.spans, strict=True)
+        found: list = []
+        for shared, queries, keys, values in zip(prefixes, *(t.split(lengths, dim=2) for t in (q, k, v)), strict=True):
+            if shared:
+                _, keys_before, values_before, _ = found[-1]
+                keys = torch.cat([keys_before[:, :, :shared], keys], dim=2)
+                values = torch.cat([values_before[:, :, :shared], values], dim=2)
+            mask = None
+            if shared or not is_causal:
+                positions = torch.arange(keys.size(2), device=q.device)
+                mask = self.rule(positions[shared:, None], positions[None])
+            found.append((queries, keys, values, mask))
+        return found
 
 
-def make_layout(
-    x: Tensor, packing: Packing | None, cache: "KVCache | None", config: ModelConfig, index: int = 0
-) -> Layout:
+def make_layouts(x: Tensor, packing: Packing | None, cache: "KVCache | None", config: ModelConfig) -> list[Layout]:
+    """One for each block. The blocks that are plainly causal share theirs, and with it their mask."""
     T = x.size(1)
-    positions = find_positions(x, packing, cache)
-    cos, sin = rope_angles(positions[..., -T:], config)
-    mask = make_mask(positions, T, packing, index, config)
-    return Layout(cos, sin, mask, None, cache, positions[..., -T:])
+    keys = torch.arange((cache.length if cache else 0) + T, device=x.device)
+    if packing:  # a token of padding gets position 0, and so is a sequence of its own
+        keys = packing.positions.clamp(min=0)
+    elif cache and cache.padding is not None:
+        keys = (keys - cache.padding).clamp(min=0)
+    spans = packing.spans if packing and not torch.compiler.is_compiling() else None  # new ones would compile again
+    causal = Layout(keys[..., -T:], keys, *rope_angles(keys[..., -T:], config), spans, cache)
+    rules = [partial(sees, index=index, config=config) for index in range(config.n_layer)]
+    return [causal if is_causal(rule) else replace(causal, rule=rule) for rule in rules]
 
 
-def find_positions(x: Tensor, packing: Packing | None, cache: "KVCache | None") -> Tensor:
-    """Each key's position in its own sequence, (S) or (B, S). The last T keys are the queries.
+class _Position:
+    """A symbol that stands for any position. Its only operation is comparison by <= or >=."""
 
-    A token of padding gets position 0, and so is a sequence of its own.
-    """
-    if packing:
-        return packing.positions.clamp(min=0)
-    cached = cache.length if cache else 0
-    positions = torch.arange(cached + x.size(1), device=x.device)
-    if cache and cache.padding is not None:
-        return (positions - cache.padding).clamp(min=0)
-    return positions
+    def __le__(self, other: Any) -> Any:
+        return [self, other]
 
 
-def make_mask(positions: Tensor, T: int, packing: Packing | None, index: int, config: ModelConfig) -> Tensor:
-    """The rule of `sees`, within each sequence."""
-    sequence = (positions == 0).cumsum(dim=-1)
-    mask = sequence[..., -T:, None] == sequence[..., None, :]  # (B, T, S)
-    first = 0
-    for length, shared in (packing and packing.spans) or []:
-        if shared:  # from here on, only the shared prefix is left of the sequences before
-            mask[:, first:, :first] &= positions[:, None, :first] < shared
-            mask[:, :first, first:] = False
-        first += length
-    mask = mask & sees(positions[..., -T:, None], positions[..., None, :], index, config)
-    return mask.unsqueeze(-3)
+def is_causal(rule: Callable) -> bool:
+    """Whether the rule says just `key <= query`, and so needs no mask. Trying numbers would miss a long window."""
+    query, key = _Position(), _Position()
+    try:
+        smaller, larger = rule(query, key)
+    except Exception:  # it does more with the positions than compare them
+        return False
+    return smaller is key and larger is query
 
 
 def rope_frequencies(config: ModelConfig, device: torch.device) -> Tensor:
@@ -393,11 +481,6 @@ def rope_angles(positions: Tensor, config: ModelConfig) -> tuple[Tensor, Tensor]
 def rotate(x: Tensor, layout: Layout) -> Tensor:
     swapped = x.roll(x.size(-1) // 2, dims=-1)  # channel i pairs with channel i + head_dim / 2
     return torch.addcmul(x * layout.cos, swapped, layout.sin)
-
-
-def full_precision(x: Tensor) -> torch.autocast:
-    """Attention scores can be large: float16 would overflow, and bfloat16 blur them."""
-    return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
 
 
 class KVCache:
@@ -444,11 +527,90 @@ class KVCache:
             self.padding = self.padding[rows]
 
 
-def __getattr__(name: str) -> Any:
-    """The kernels can be imported from here too. The model itself uses none of them."""
-    homes = dict.fromkeys(["attend", "attend_apart"], "attention")
-    homes |= dict.fromkeys(["measure_in_chunks", "MAX_LOGITS"], "fast_loss")
-    homes |= dict.fromkeys(["cast_once", "FastRMSNorm", "WIDE_CPU", "BLAS_ROWS"], "kernels")
-    if name not in homes:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"common.{homes[name]}"), name)
+# What follows computes nothing new. It chooses the kernels that are fast on each kind of device.
+
+
+def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None = None) -> Tensor:
+    """PyTorch's attention, from and to (B, H, T, head_dim). Without a mask it is causal."""
+    B, H, T, head_dim = q.shape
+    group = H // k.size(1)  # query heads that share their keys and values
+    is_causal = mask is None and T > 1
+    if T == 1 and (mask is None or mask.shape[-3:-2] != (H,)):  # a group's heads can go as one sequence
+        q = q.reshape(B, -1, group, head_dim)
+    elif q.is_cuda and group > 1 and not (mask is None and has_flash(q)):
+        # The memory-efficient kernel refuses grouped heads, and the math kernel would keep every probability.
+        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+    elif q.is_cpu and q.requires_grad and torch.is_autocast_enabled("cpu"):
+        # A CPU's fused kernel has a slow backward in half precision. Plain matmuls beat it while the scores are few.
+        if is_causal and T <= MATMUL_CONTEXT and q.dtype == torch.bfloat16:  # float16 could overflow
+            future = q.new_full((T, T), -torch.inf).triu(1).repeat(group, 1)
+            grouped = q.reshape(-1, group * T, head_dim)
+            scores = torch.baddbmm(future, grouped, k.flatten(0, 1).mT, alpha=scale or head_dim**-0.5)
+            return (scores.softmax(dim=-1) @ v.flatten(0, 1)).view(q.shape)
+        with torch.autocast("cpu", enabled=False):
+            return sdpa(q.float(), k.float(), v.float(), mask, scale)
+    if mask is not None and q.is_mps:  # before PyTorch 2.13, it misreads a mask that it must broadcast
+        mask = mask.expand(*q.shape[:3], -1).contiguous()
+    y = F.scaled_dot_product_attention(q, k, v, mask, 0.0, is_causal, scale=scale, enable_gqa=q.size(1) > k.size(1))
+    return y.reshape(B, H, T, -1)
+
+
+def has_flash(q: Tensor) -> bool:
+    """Flash attention needs half precision and Ampere or later, and Windows builds lack it."""
+    if not q.is_cuda or q.dtype == torch.float32 or q.size(-1) % 8 or q.size(-1) > 256:
+        return False
+    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(q.device)[0] >= 8
+
+
+def attend_varlen(q: Tensor, k: Tensor, v: Tensor, spans: list[tuple[int, int]]) -> Tensor:
+    """Causal flash attention over the sequences of one packed row, which share no prefix on a GPU."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    lengths = [length for length, _ in spans]
+    borders = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+    borders = borders.pin_memory().to(q.device, non_blocking=True)
+    k, v = (t.repeat_interleave(q.size(1) // k.size(1), dim=1) for t in (k, v))  # PyTorch 2.11 has no enable_gqa here
+    q, k, v = (t[0].transpose(0, 1) for t in (q, k, v))  # (T, H, head_dim)
+    y: Any = varlen_attn(q, k, v, borders, borders, max(lengths), max(lengths), window_size=(-1, 0))
+    return y[None]
+
+
+def cast_once(x: Tensor) -> Tensor:
+    """Under autocast, each layer that reads `x` would make and keep its own copy in half precision."""
+    if x.is_meta or not torch.is_autocast_enabled(x.device.type):
+        return x
+    return x.to(torch.get_autocast_dtype(x.device.type))
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: Any, training: bool) -> Tensor:
+    """x / sqrt(mean(x^2) + eps) * weight"""
+    if training and x.is_cpu and not torch.compiler.is_compiling():
+        return CpuNorm.apply(x, weight, eps)
+    return F.rms_norm(x, weight.shape, weight, eps)
+
+
+class CpuNorm(torch.autograd.Function):
+    """PyTorch has no fused RMSNorm for CPUs. LayerNorm's backward is fused, and differs by one term."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.size(-1)
+        scale = (mean_square + eps).rsqrt()
+        ctx.eps = eps
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight, scale = ctx.saved_tensors
+        if torch.is_grad_enabled():  # a second derivative is wanted, for which the saved scale is no constant
+            scale = (x.square().mean(dim=-1, keepdim=True) + ctx.eps).rsqrt()
+            normed, upstream = x * scale, grad * weight
+            along = (upstream * normed).mean(dim=-1, keepdim=True)
+            return scale * (upstream - normed * along), (grad * normed).sum_to_size(weight.shape), None
+        grad = grad.contiguous()
+        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]
+        )
+        centring = scale * (grad @ weight)[..., None] / x.size(-1)
+        return grad_x.add_(centring), grad_weight, None

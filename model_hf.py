@@ -16,13 +16,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from model import KVCache, Measure, ModelConfig, Packing, Transformer, nll
+from model import KVCache, Measure, Model, ModelConfig, Packing, nll
 
 UNLIMITED = 2**17  # the context of a model that names none
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # the newest name first, as the others give a warning
@@ -36,8 +36,13 @@ class HFConfig(ModelConfig):
     spec: Any  # transformers' own config
     hidden_dim: int = 0  # in place of the spec's feed-forward widths; 0: as they are
 
+    is_foreign: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         """The rules of model.py do not apply."""
+
+    def build(self) -> "HFModel":
+        return HFModel(self)
 
     @classmethod
     def read(cls, folder: Path) -> "HFConfig":
@@ -88,7 +93,7 @@ class HFConfig(ModelConfig):
                 part.tie_word_embeddings = False
         return spec
 
-    def as_json(self, dtype: torch.dtype) -> dict[str, Any]:
+    def as_json(self, dtype: torch.dtype = torch.float32) -> dict[str, Any]:
         spec = self.applied()
         for part in filter(None, [spec, *(getattr(spec, name) for name in spec.sub_configs)]):
             part.dtype = dtype
@@ -130,9 +135,8 @@ def _build(config: HFConfig) -> Any:
     return model.eval()
 
 
-class HFModel(nn.Module):
+class HFModel(Model):
     inner: Any  # transformers' model
-    source: Any  # what it was read from, which also holds the weights that are left out
 
     def __init__(self, config: HFConfig) -> None:
         super().__init__()
@@ -145,13 +149,11 @@ class HFModel(nn.Module):
         self.embedding_path, self.head_path = paths[inner.get_input_embeddings()], paths[inner.get_output_embeddings()]
         lists = (module for module in paths if isinstance(module, nn.ModuleList))
         self.blocks_path = paths[max(lists, key=lambda blocks: sum(one.numel() for one in blocks.parameters()))]
-        for block in self.blocks():
+        for block in self.get_submodule(self.blocks_path).children():
             vars(block).update(is_block=True, forward=functools.partial(self._run_block, block.forward))
         self._arguments = set(inspect.signature(inner.forward).parameters)
+        self._attend_apart()
         self.train()
-
-    def blocks(self) -> list[nn.Module]:
-        return list(self.get_submodule(self.blocks_path).children())
 
     @property
     def body(self) -> Any:
@@ -179,6 +181,7 @@ class HFModel(nn.Module):
         packing: Packing | None = None,
         cache: KVCache | None = None,
         measure: Measure = nll,
+        vocabulary: Tensor | None = None,
     ) -> Any:
         """As `Transformer.forward`. Rows are padded on the right, where no token sees it. No balance loss is taken."""
         if cache:
@@ -189,18 +192,15 @@ class HFModel(nn.Module):
         if targets is None:
             return self.inner(**options).logits
 
-        head: Callable = nn.Identity()
-        if score := vars(self).get("score"):  # the chunked loss
+        if "chunked loss" in self.switched_off:
+            x, head = self.inner(**options).logits, nn.Identity().forward  # (B, T, V)
+        else:
             output = self.body(**options)
             x, head = output[0], functools.partial(self._head, type(output))  # (B, T, D)
-        else:
-            x, score = self.inner(**options).logits, Transformer.score  # (B, T, V)
-        x, flat = x.flatten(0, 1), targets.flatten()
-        if packing:
-            scored = score(head, measure, x[packing.places], flat[packing.places], packing.places)
-            values = scored.new_zeros(len(x), *scored.shape[1:]).index_copy_(0, packing.places, scored)
-        else:
-            values = score(head, measure, x, flat, torch.arange(len(x), device=x.device))
+        places = packing.places if packing else torch.arange(targets.numel(), device=x.device)
+        if vocabulary is not None:  # all logits are computed, and most are dropped
+            head = functools.partial(_of_tokens, head, vocabulary)
+        values = self.in_chunks(head, measure, x.flatten(0, 1), targets.flatten(), places, self.config.vocab_size)
         return values.unflatten(0, targets.shape), values.new_zeros(())
 
     def _head(self, output_class: type, x: Tensor) -> Tensor:
@@ -234,14 +234,18 @@ class HFModel(nn.Module):
         implementation = self.inner.config.get_text_config()._attn_implementation
         return implementation in ("sdpa", "flatlm") and self.inner.is_backend_compatible()
 
-    def attend_apart(self) -> None:
-        """A shortcut: attention over a packed row then costs what its sequences do, and not the square of the row."""
+    def _attend_apart(self) -> None:
+        """Attention over a packed row then costs what its sequences do, and not the square of the row."""
         from transformers import AttentionInterface, AttentionMaskInterface
 
         if self.uses_sdpa:
             AttentionInterface.register("flatlm", functools.partial(_attend_apart, AttentionInterface()["sdpa"]))
             AttentionMaskInterface.register("flatlm", AttentionMaskInterface()["sdpa"])
             self.inner.config.get_text_config()._attn_implementation = "flatlm"
+
+
+def _of_tokens(head: Callable, tokens: Tensor, x: Tensor) -> Tensor:
+    return head(x)[:, tokens]
 
 
 def _attend_apart(sdpa: Callable, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **more: Any) -> Any:
@@ -323,17 +327,18 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
     return model.state_dict()
 
 
-def as_stored(config: HFConfig, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """With the names and the layout of the family's own checkpoints, which other tools expect. A block at a time."""
+def as_stored(model: HFModel, weights: Iterable[tuple[str, Tensor]], stored: dict) -> Iterator[tuple[str, Tensor]]:
+    """With the names and the layout of the family's own checkpoints, which other tools expect. A block at a time.
+
+    `stored` reads the tensors in the base's files.
+    """
     from transformers.core_model_loading import revert_weight_conversion
 
     with torch.device("meta"):
-        model = _build(config)
+        whole = _build(model.config)
     for _, group in itertools.groupby(weights, key=lambda weight: re.findall(r"\d+", weight[0])[:1]):
-        for name, tensor in revert_weight_conversion(model, dict(group)).items():
+        for name, tensor in revert_weight_conversion(whole, dict(group)).items():
             yield name, tensor.clone() if tensor._is_view() else tensor  # safetensors refuses shared memory
-
-
-def is_unread(model: HFModel, name: str) -> bool:
-    """Whether transformers passes over this stored weight on purpose, as it does over a head for drafting tokens."""
-    return any(re.match(pattern, name) for pattern in model.inner._keys_to_ignore_on_load_unexpected or [])
+    # transformers passes over some stored weights on purpose, such as a head for drafting tokens.
+    unread = (whole._keys_to_ignore_on_load_unexpected or []) if model.left_out else []
+    yield from ((name, read()) for name, read in stored.items() if any(re.match(one, name) for one in unread))

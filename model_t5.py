@@ -6,16 +6,34 @@ Shapes: B rows, S source positions, T target positions, D `dim`, H heads, V `voc
 """
 
 import math
-from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from model import IGNORE, KVCache, Linear, Measure, ModelConfig, RMSNorm, full_precision, nll
+from model import IGNORE, KVCache, Linear, Measure, Model, ModelConfig, RMSNorm, nll, sdpa
+
+NAMES = {  # ours, and those in config.json
+    "vocab_size": "vocab_size",
+    "seq_len": "n_positions",
+    "dim": "d_model",
+    "n_layer": "num_layers",
+    "n_decoder_layer": "num_decoder_layers",
+    "n_head": "num_heads",
+    "head_dim": "d_kv",
+    "hidden_dim": "d_ff",
+    "tie_embeddings": "tie_word_embeddings",
+    "scale_output": "scale_decoder_outputs",
+    "norm_eps": "layer_norm_epsilon",
+    "n_buckets": "relative_attention_num_buckets",
+    "max_distance": "relative_attention_max_distance",
+    "start_id": "decoder_start_token_id",
+}
 
 
 @dataclass(kw_only=True)
@@ -29,6 +47,25 @@ class T5Config(ModelConfig):
     max_distance: int = 128  # all greater distances share a bucket
     start_id: int = 0  # the token that the decoder starts from
     qk_norm: bool = False
+
+    has_encoder: ClassVar[bool] = True
+
+    def build(self) -> "T5":
+        return T5(self)
+
+    @classmethod
+    def from_json(cls, spec: dict[str, Any]) -> "T5Config":
+        if (feed_forward := spec.get("feed_forward_proj", "relu")) not in ("relu", "gated-gelu"):
+            raise ValueError(f"feed_forward_proj={feed_forward!r} is not supported")
+        values: dict[str, Any] = {"seq_len": 512, "n_decoder_layer": spec.get("num_layers")}
+        values |= {"gated": feed_forward != "relu", "scale_output": spec.get("tie_word_embeddings", True)}
+        values |= {ours: spec[theirs] for ours, theirs in NAMES.items() if spec.get(theirs) is not None}
+        return cls(**values | {"tie_embeddings": values["scale_output"]})
+
+    def as_json(self) -> dict[str, Any]:
+        spec: dict[str, Any] = {"architectures": ["T5ForConditionalGeneration"], "model_type": "t5"}
+        spec |= {"feed_forward_proj": "gated-gelu" if self.gated else "relu", "is_encoder_decoder": True}
+        return spec | {theirs: getattr(self, ours) for ours, theirs in NAMES.items()}
 
 
 class SourceCache(KVCache):
@@ -70,15 +107,11 @@ class Attention(nn.Module):
 
     def attend(self, x: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
         q = self.split(self.q(x).view(len(k), -1, self.q.out_features))
-        y = self.mix(q, k, v, bias)
+        # `bias` is added to the scores or, if it is boolean, says which keys are seen. The scale is in q's weights.
+        is_probed = torch.is_grad_enabled() and not self.training  # as in model.py
+        with sdpa_kernel(SDPBackend.MATH) if is_probed else nullcontext():
+            y = sdpa(q, k, v, bias, scale=1.0)
         return self.o(y.transpose(1, 2).reshape(*x.shape[:2], -1))
-
-    def mix(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
-        """`bias` is added to the scores or, if it is boolean, says which keys are seen."""
-        with full_precision(q):
-            scores = q.float() @ k.float().mT  # T5 has the scale in the weights of q
-        scores = scores.where(bias, -torch.inf) if bias.dtype == torch.bool else scores + bias
-        return scores.softmax(dim=-1).type_as(v) @ v
 
 
 class SelfAttention(Attention):
@@ -126,6 +159,8 @@ class Residual(nn.Module):
 
 
 class Block(nn.Module):
+    is_block = True
+
     def __init__(self, config: T5Config, causal: bool, first: bool) -> None:
         super().__init__()
         self.config, self.causal = config, causal
@@ -138,7 +173,7 @@ class Block(nn.Module):
         offsets = keys - keys[start:, None]
         bias = self.layer[0].SelfAttention.relative_attention_bias(bucket(offsets, self.causal, self.config))
         seen = offsets <= 0 if self.causal else mask
-        bias = bias.permute(2, 0, 1)[None].where(seen, -torch.inf)
+        bias = bias.float().permute(2, 0, 1)[None].where(seen, -torch.inf)
         return bias.clone(memory_format=torch.contiguous_format)  # fused kernels need a last stride of 1, even at S = 1
 
     def forward(
@@ -171,7 +206,9 @@ class Stack(nn.Module):
         return self.final_layer_norm(x)
 
 
-class T5(nn.Module):
+class T5(Model):
+    embedding_path = "shared"
+
     def __init__(self, config: T5Config) -> None:
         super().__init__()
         self.config = config
@@ -192,9 +229,14 @@ class T5(nn.Module):
     def logits(self, x: Tensor) -> Tensor:
         return self.lm_head(x)
 
-    @staticmethod
-    def score(head: Callable, measure: Measure, x: Tensor, targets: Tensor, places: Tensor) -> Tensor:
-        return measure(head(x).float(), targets, places)
+    def parameter_roles(self) -> dict[Tensor, str]:
+        roles: dict[Tensor, str] = {self.shared.weight: "table"}
+        for module in self.modules():
+            if isinstance(module, Attention):
+                roles[module.q.weight] = "query"
+            if isinstance(module, Attention) and hasattr(module, "relative_attention_bias"):
+                roles[module.relative_attention_bias.weight] = "position bias"
+        return roles
 
     def forward(
         self,
@@ -203,8 +245,8 @@ class T5(nn.Module):
         sources: Tensor | None = None,
         cache: SourceCache | None = None,
         measure: Measure = nll,
-    ) -> Tensor:
-        """With targets: the `measure` of each of the N that are not IGNORE. Without: the logits (B, T, V).
+    ) -> Any:
+        """As `Transformer.forward`, without a balance loss.
 
         `inputs` (B, T) are the decoder's. `sources` (B, S) are padded with IGNORE, or else they come with the cache.
         """
@@ -221,4 +263,7 @@ class T5(nn.Module):
         if targets is None:
             return self.logits(x)
         (places,) = (targets.flatten() != IGNORE).nonzero(as_tuple=True)
-        return self.score(self.logits, measure, x.flatten(0, 1)[places], targets.flatten()[places], places)
+        values = self.in_chunks(
+            self.logits, measure, x.flatten(0, 1), targets.flatten(), places, self.config.vocab_size
+        )
+        return values.unflatten(0, targets.shape), {}

@@ -26,6 +26,9 @@ class VisionConfig(ModelConfig):
     image_tokens: int  # for each picture
     feature_dim: int  # the tower's width
 
+    def build(self) -> "VisionLanguageModel":
+        return VisionLanguageModel(self)
+
 
 class Tower:
     """DINOv2, ViT, CLIP or SigLIP, with the resizing and normalising that it was trained with."""
@@ -67,6 +70,9 @@ class VisionLanguageModel(Transformer):
         super().__init__(config)
         self.projector = Projector(config)
         self.features = np.zeros((0, config.feature_dim), dtype=np.float16)  # the pictures in use; it may be a memmap
+
+    def parameter_roles(self) -> dict[Tensor, str]:
+        return super().parameter_roles() | dict.fromkeys(self.projector.parameters(), "projector")
 
     def embed(self, inputs: Tensor) -> Tensor:
         """The projector runs without a picture too, since DDP and FSDP wait for its zero gradient."""

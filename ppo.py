@@ -15,24 +15,21 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from common import hf, parallel
+from common import build, objective, parallel
 from common.batching import shuffled
-from common.build import Blueprint, build_model, find_base, reference_model, settings_for_base
+from common.chat import tuning
 from common.checkpoint import Learner
-from common.cli import launch
 from common.console import UserError, say
 from common.lora import lora
-from common.losses import add_up
 from common.optim import clip_and_step, make_optimizer
 from common.parallel import World
-from common.plan import Plan
+from common.plan import make_plan
 from common.rl.critic import Critic
-from common.rl.rollouts import Prompts, RolloutSettings, clipped_loss
+from common.rl.rollouts import Prompts, RolloutSettings, clipped_loss, reference_model
 from common.rl.stalls import Stall
-from common.run import Run
-from common.sampling import Samples
+from common.run import Run, launch
+from common.sampling import show_samples
 from common.schedule import lr_factor
-from model import Transformer
 
 
 @dataclass(kw_only=True)
@@ -93,86 +90,78 @@ def value_loss(values: Tensor, old: Tensor, returns: Tensor, cfg: Settings) -> T
     return 0.5 * torch.maximum((values - returns) ** 2, (held - returns) ** 2)
 
 
-def minibatches(step: int, cfg: Settings) -> Iterator[list[int]]:
+def minibatches(count: int, step: int, cfg: Settings) -> Iterator[list[int]]:
     for epoch in range(cfg.ppo_epochs):
-        order = [shuffled(place, cfg.batch_size, (cfg.seed, step, epoch)) for place in range(cfg.batch_size)]
+        order = [shuffled(place, count, (cfg.seed, step, epoch)) for place in range(count)]
         yield from (order[first :: cfg.minibatches] for first in range(cfg.minibatches))
 
 
-def train(cfg: Settings, world: World, plan: Plan, model: Transformer, base: hf.Stored, prompts: Prompts) -> None:
-    reference, critic = reference_model(model, base, world), Critic(base, cfg, world)
+def main(cfg: Settings, world: World) -> None:
+    # The starting model's description, the prompts in its chat format, and a plan. No weights yet.
+    with world.one_first():
+        base = build.find_base(cfg)
+    cfg = build.settings_for_base(cfg, base)
+    prompts = Prompts(cfg, base.tokenizer, world)
+    say(prompts.report())
+    config = build.config_of(base, prompts.longest)
+    stage = {"group_size": 1, "has_reference": True, "has_critic": True, "chats": prompts.chat.has_roles}
+    plan = make_plan(cfg, world, prompts, config, base, packs=True, **stage)
+    samples = tuning.sample_prompts(cfg, prompts.chat)
+    if cfg.dry_run:
+        return
+
+    # The models and their optimizers.
+    model = build.build_model(plan)
+    if cfg.preview:
+        say(prompts.preview(model, plan))
+        return
+    reference, critic = reference_model(model, plan), Critic(plan)
     trained, trained_critic = (parallel.wrap(one, cfg.compile, world) for one in (model, critic))
     optimizer, critic_optimizer = (make_optimizer(one, cfg, fine_tuning=True) for one in (model, critic))
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
-    samples = Samples(cfg.sample_prompts, prompts.tokenizer, prompts.chat)
-    stall = Stall(group_size=cfg.batch_size)
+    stall = Stall(group_size=None)
     updates = cfg.ppo_epochs * cfg.minibatches
 
-    def add_critic_gradients(chosen: list[int], old_values: list[Tensor], returns: list[Tensor]) -> None:
-        for batch, scale in parallel.accumulate(trained_critic, rollout.batches(chosen), world):
-            with world.autocast():
-                out, balance = trained_critic(batch.inputs, batch.targets, batch.packing)
-            losses = value_loss(batch.scored(out)[:, 0], batch.select(old_values), batch.select(returns), cfg)
-            scaler.scale((losses.sum() + cfg.aux_loss_coef * balance) * scale).backward()
-            run.add(value_loss=losses.sum() * scale / updates)
-
-    def add_policy_gradients(chosen: list[int], old_log_probs: list[Tensor], advantages: list[Tensor]) -> None:
-        for batch, scale in parallel.accumulate(trained, rollout.batches(chosen), world):
-            with world.autocast():
-                out, further = trained(batch.inputs, batch.targets, batch.packing, measure=cfg.policy)
-            log_probs, entropy = batch.scored(out).unbind(dim=1)  # (N)
-            log_ratio = log_probs - batch.select(old_log_probs)
-            losses, clipped = clipped_loss(log_ratio, batch.select(advantages), cfg)
-            extra, by_name = add_up(further, 1, cfg.aux_loss_coef)
-            scaler.scale((losses.sum() + extra) * scale).backward()
-            metrics = {"loss": losses, **by_name, "entropy": entropy, "clipped": clipped}
-            run.add(**{name: value.sum() * scale / updates for name, value in metrics.items()})
-            run.count(batch.tokens)
-
     with Run("ppo", plan, model, optimizer, scaler, Learner(critic, critic_optimizer)) as run:
-        run.baseline(lambda: prompts.validate(model))
+        run.baseline(lambda: prompts.validate(model, plan))
         for step in run.steps():
             optimizer.set_lr(lr_factor(step, run.total_steps, cfg))
             critic_optimizer.set_lr(lr_factor(step, run.total_steps, cfg) * cfg.critic_lr_ratio)
-            rollout = prompts.of_step(model, step)
+
+            # Sample a completion for each prompt, reward it, and let the critic share that out among its tokens.
+            rollout = prompts.roll_out(model, run.take(cfg.batch_size), step, plan)
             old_log_probs, old_values = rollout.measure(model), rollout.measure(critic)  # for each completion, (length)
             with lora.switched_off(model):
                 kls = [old - anchor for old, anchor in zip(old_log_probs, rollout.measure(reference), strict=True)]
             advantages, returns = advantages_and_returns(rollout.rewards, kls, old_values, cfg)
 
-            for chosen in minibatches(step, cfg):
-                run.retry(add_critic_gradients, chosen, old_values, returns)  # in case the memory runs out
+            for chosen in minibatches(len(returns), step, cfg):
+                batches = rollout.batches(chosen)
+                for batch, scale in parallel.accumulate(trained_critic, batches, world):
+                    with world.autocast():
+                        out, balance = trained_critic(batch.inputs, batch.targets, batch.packing)
+                    losses = value_loss(batch.scored(out)[:, 0], batch.select(old_values), batch.select(returns), cfg)
+                    scaler.scale((losses.sum() + cfg.aux_loss_coef * balance) * scale).backward()
+                    run.add(value_loss=losses.sum() * scale / updates)
                 run.record(critic_grad_norm=clip_and_step(critic_optimizer, scaler, cfg.grad_clip))
-                run.retry(add_policy_gradients, chosen, old_log_probs, advantages)
+
+                for batch, scale in parallel.accumulate(trained, batches, world):
+                    with world.autocast():
+                        out, aux_losses = trained(batch.inputs, batch.targets, batch.packing, measure=cfg.policy)
+                    log_probs, entropy = batch.scored(out).unbind(dim=1)  # (N)
+                    log_ratio = log_probs - batch.select(old_log_probs)
+                    losses, clipped = clipped_loss(log_ratio, batch.select(advantages), cfg)
+                    aux_loss, aux_metrics = objective.add_up(aux_losses, 1, cfg.aux_loss_coef)
+                    scaler.scale((losses.sum() + aux_loss) * scale).backward()
+                    metrics = {"loss": losses, **aux_metrics, "entropy": entropy, "clipped": clipped}
+                    run.add(batch.tokens, **{name: value.sum() * scale / updates for name, value in metrics.items()})
                 run.record(lr=optimizer.lr, grad_norm=clip_and_step(optimizer, scaler, cfg.grad_clip))
+
             run.record(kl=torch.cat(kls).mean().item(), **rollout.figures())
             stall.watch(rollout, is_last=step == run.total_steps)
-
             if run.due(cfg.eval_every):
-                run.record(**prompts.validate(model))
-                samples.show(model, cfg, world)
-
-
-def main(cfg: Settings) -> None:
-    with parallel.start(cfg) as world:
-        with world.one_first():
-            base = find_base(cfg)
-        cfg = settings_for_base(cfg, base)
-        prompts = Prompts(cfg, base.tokenizer, world)
-        say(prompts.report())
-        blueprint = Blueprint.of(base, prompts.longest)
-        plan = Plan(blueprint, cfg, world, prompts)
-        plan.add_critic()
-        if not cfg.lora_rank:
-            plan.add_frozen_model(base.config)
-        plan.settle()  # the micro-batch size, and what else the memory calls for
-        if cfg.dry_run:
-            return
-        model = build_model(blueprint, cfg, world)
-        if cfg.preview:
-            say(prompts.preview(model, cfg.preview))
-        else:
-            train(cfg, world, plan, model, base, prompts)
+                run.record(**prompts.validate(model, plan))
+                show_samples(model, samples, prompts.tokenizer, cfg, world)
 
 
 if __name__ == "__main__":

@@ -8,29 +8,23 @@ The same command continues a run that was stopped; a greater length extends a fi
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, cast
+from typing import ClassVar
 
 import torch
 
-from common import bigrams, hf, parallel
-from common.build import Blueprint, build_model, find_base, settings_for_base
-from common.cli import launch
-from common.console import UserError, notice, say
+from common import bigrams, build, objective, parallel
+from common.build import Plan
+from common.console import UserError, say
 from common.hf_config import new_config
-from common.losses import add_up
-from common.objective import Objective
 from common.optim import clip_and_step, make_optimizer
 from common.parallel import World
-from common.plan import Plan
-from common.recipes.auto import with_choices
-from common.run import Run
-from common.sampled_softmax import SampledLoss
-from common.sampling import Samples
+from common.plan import make_plan
+from common.run import Run, launch
+from common.sampling import encode_prompt, show_samples
 from common.schedule import lr_factor
-from common.scoring import score
 from common.settings import ChoiceSettings, ObjectiveSettings, RunSettings
-from dataset import Corpus, Mixture, open_corpus
-from model import Architecture, Transformer
+from dataset import Mixture, open_corpus
+from model import Architecture, Measure, Transformer, nll
 
 
 @dataclass(kw_only=True)
@@ -54,65 +48,77 @@ class Settings(RunSettings, ObjectiveSettings, Architecture, ChoiceSettings):
             raise UserError(f"short_fraction cuts windows in four, so 4 must divide seq_len={self.seq_len}")
 
 
-def train(cfg: Settings, world: World, plan: Plan, model: Transformer, corpus: Corpus, objective: Objective) -> None:
-    unigram = start_from_counts(cfg, world, model, corpus)
+def main(cfg: Settings, world: World) -> None:
+    # The data, and a plan: the model's shape, the number of steps and a micro-batch that fits. No weights yet.
+    if cfg.choose:  # as config/auto.py does
+        from common.recipes.auto import with_choices
+
+        cfg = with_choices(cfg, world)
+    with world.one_first():  # one process downloads and tokenizes, and the others find it done
+        base = build.find_base(cfg) if cfg.init_from else None
+        cfg = build.settings_for_base(cfg, base, Architecture) if base else cfg
+        new_config(cfg, cfg.vocab_size)  # a bad shape fails before the slow part
+        corpus = open_corpus(cfg, build.given_tokenizer(cfg, base))
+    say(corpus.report())
+    config = build.config_of(base, cfg.seq_len, dropout=cfg.dropout) if base else new_config(cfg, corpus.tokenizer.size)
+    plan = make_plan(cfg, world, corpus, config, base)
+    token_weights = objective.token_weights(cfg, corpus.tokenizer)
+    prompts = {text: encode_prompt(corpus.tokenizer, text) for text in cfg.sample_prompts}
+    if cfg.dry_run:
+        return
+
+    # The model and its optimizer.
+    model = build.build_model(plan)
+    unigram = bigrams.start_from_counts(model, corpus, cfg, world)  # token frequencies, for the sampled softmax
+    teacher = build.load_teacher(plan)
     trained = parallel.wrap(model, cfg.compile, world)  # compiled, then under DDP
     optimizer = make_optimizer(model, cfg, fine_tuning=bool(cfg.init_from))
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
-    samples = Samples(cfg.sample_prompts, corpus.tokenizer)
 
-    def add_gradients(step: int) -> None:
-        cuts = 4 if step <= cfg.short_fraction * run.total_steps else 1
-        batches = objective.weigh(corpus.batches(step, cfg.batch_size, cfg.micro_batch_size, world, cuts))
-        sampled = None
-        if unigram is not None and step <= cfg.sampled_softmax * run.total_steps:
-            targets = cast(Mixture, corpus).targets(step, cfg.batch_size)
-            sampled = SampledLoss(targets, unigram, (cfg.seed, step), world.device)
-        # `scale` makes the micro-batches of all processes add up to one mean over the step's tokens.
-        for batch, scale in parallel.accumulate(trained, batches, world):
-            with world.autocast():
-                # Each token's cross-entropy or, with a teacher, its mix with the soft loss.
-                losses, further = trained(batch.inputs, batch.targets, measure=sampled or objective.measure(batch))
-            loss = (losses * batch.weights).sum() * scale
-            extra, by_name = add_up(further, scale, cfg.aux_loss_coef)  # the experts' balance, or losses of your own
-            scaler.scale(loss + extra).backward()
-            run.count(batch.tokens)
-            run.add(loss=loss, **by_name)
-
+    # Run resumes from the last checkpoint, and logs and saves between the steps.
     with Run("pretrain", plan, model, optimizer, scaler) as run:
-        run.baseline(lambda: validate(cfg, world, model, corpus))
+        run.baseline(lambda: validate(plan, model, corpus))
         for step in run.steps():
             optimizer.set_lr(lr_factor(step, run.total_steps, cfg))
-            run.retry(add_gradients, step)  # in smaller micro-batches, if the device runs out of memory
-            run.record(lr=optimizer.lr, grad_norm=clip_and_step(optimizer, scaler, cfg.grad_clip, wait=False))
+
+            # The step takes the next windows in an order that the seed sets, so any number of processes trains alike.
+            places = run.take(cfg.batch_size)
+            cuts = 4 if step <= cfg.short_fraction * run.total_steps else 1  # rows that each window is cut into
+            batches = objective.weigh(corpus.batches(places, plan.micro_batch_size, world, cuts), token_weights)
+
+            measure: Measure = nll  # from logits and targets to each token's loss
+            vocabulary, name = None, "loss"
+            if unigram is not None and step <= cfg.sampled_softmax * run.total_steps:
+                measure = sampled = objective.SampledSoftmax(batches, unigram, (cfg.seed, step), world)
+                vocabulary, name = sampled.candidates, "sampled_loss"
+
+            # `scale` makes the micro-batches of all processes add up to one mean over the step's tokens.
+            for batch, scale in parallel.accumulate(trained, batches, world):
+                with world.autocast():
+                    if teacher:
+                        measure = objective.distillation(teacher, batch, cfg, corpus.tokenizer.size)
+                    losses, aux_losses = trained(batch.inputs, batch.targets, measure=measure, vocabulary=vocabulary)
+                loss = (losses * batch.weights).sum() * scale
+                aux_loss, aux_metrics = objective.add_up(aux_losses, scale, cfg.aux_loss_coef)  # the experts' balance
+                scaler.scale(loss + aux_loss).backward()
+                run.add(batch.tokens, **{name: loss}, **aux_metrics)
+
+            grad_norm = clip_and_step(optimizer, scaler, cfg.grad_clip, wait=False)
+            run.record(lr=optimizer.lr, grad_norm=grad_norm)
 
             if run.due(cfg.eval_every):
-                run.record(**validate(cfg, world, model, corpus))
-                samples.show(model, cfg, world)
+                run.record(**validate(plan, model, corpus))
+                show_samples(model, prompts, corpus.tokenizer, cfg, world)
 
 
-def start_from_counts(cfg: Settings, world: World, model: Transformer, corpus: Corpus) -> torch.Tensor | None:
-    """Give a new model its bigram start, and return the token frequencies that a sampled softmax needs."""
-    if not (cfg.bigram_init or cfg.sampled_softmax):
-        return None
-    if not isinstance(corpus, Mixture):
-        notice("bigram_init and sampled_softmax are for running text, and are not used on rows of ids")
-        return None
-    sample = corpus.sample(bigrams.SAMPLE_TOKENS)
-    if cfg.bigram_init and not cfg.init_from:
-        bigrams.initialise(model, sample, world)
-    if cfg.teacher and cfg.sampled_softmax:
-        notice("sampled_softmax is not used, because the teacher's loss needs all logits")
-    return None if cfg.teacher else bigrams.frequencies(sample, model.config.vocab_size)
-
-
-def validate(cfg: Settings, world: World, model: Transformer, corpus: Corpus) -> dict[str, float]:
+def validate(plan: Plan, model: Transformer, corpus: Mixture) -> dict[str, float]:
     """Loss and bits per byte, averaged over the sources by their weights and, if there are several, of each."""
+    cfg, world = plan.cfg, plan.world
     rows = min(cfg.micro_batch_size or 1, math.ceil(cfg.batch_size / world.size))
     total = sum(corpus.weights[name] for name in corpus.val)
     metrics: dict[str, float] = {}
     for name, windows in corpus.val.items():
-        scores = score(model, windows.spread(world, rows, cfg.val_tokens), corpus.tokenizer, world)
+        scores = objective.score(model, windows.spread(world, rows, cfg.val_tokens), corpus.tokenizer, world)
         weight = corpus.weights[name] / total
         for key in ("loss", "bpb"):
             if key not in scores:  # ids without text have no bytes
@@ -121,36 +127,6 @@ def validate(cfg: Settings, world: World, model: Transformer, corpus: Corpus) ->
             if len(corpus.weights) > 1:
                 metrics[f"val_{key}/{name}"] = scores[key]
     return metrics
-
-
-def open_inputs(cfg: Settings, base: hf.Stored | None = None) -> tuple[Blueprint, Corpus]:
-    if cfg.init_from:
-        base = base or find_base(cfg)
-        blueprint = Blueprint.of(base, cfg.seq_len, dropout=cfg.dropout)
-        blueprint.notice_overruled(cfg, Architecture)
-        return blueprint, open_corpus(cfg, base.tokenizer)
-    new_config(cfg, vocab_size=cfg.vocab_size, seq_len=cfg.seq_len)  # a bad shape fails before the slow part
-    # A new student takes its teacher's tokenizer.
-    teacher = hf.find(cfg.teacher, download=False) if isinstance(cfg.teacher, str) else None
-    corpus = open_corpus(cfg, teacher.tokenizer if teacher else None)
-    config = new_config(cfg, vocab_size=corpus.tokenizer.size, seq_len=cfg.seq_len, dropout=cfg.dropout)
-    return Blueprint(config), corpus
-
-
-def main(cfg: Settings) -> None:
-    with parallel.start(cfg) as world:
-        cfg = with_choices(cfg, world)
-        with world.one_first():
-            base = find_base(cfg) if cfg.init_from else None
-            if base:
-                cfg = settings_for_base(cfg, base)
-            blueprint, corpus = open_inputs(cfg, base)
-        say(corpus.report())
-        plan = Plan(blueprint, cfg, world, corpus)
-        objective = Objective(cfg, plan, corpus.tokenizer)
-        plan.settle()  # the micro-batch size, and what else the memory calls for
-        if not cfg.dry_run:
-            train(cfg, world, plan, build_model(blueprint, cfg, world), corpus, objective)
 
 
 if __name__ == "__main__":

@@ -8,27 +8,27 @@ Validation writes a target for every held-out source, and its BLEU picks the bes
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from common import hf, parallel
+from common import build, parallel
 from common.batching import ByLength, micro_batches
-from common.build import Blueprint, build_model, find_base, settings_for_base
-from common.cli import launch
+from common.build import Plan
 from common.console import UserError, say
 from common.inference import translation
 from common.inference.text_pairs import PairSettings, TextPairs
 from common.inference.translation import BleuSettings, pair_batch
 from common.optim import clip_and_step, make_optimizer
 from common.parallel import World
-from common.plan import Plan
-from common.run import Run
+from common.plan import make_plan
+from common.run import Run, launch
 from common.schedule import lr_factor
 from common.settings import RunSettings, ScheduleName
 from common.tables.rows import validation_of
+from model import nll
 from model_t5 import T5, T5Config
 
 
@@ -68,45 +68,67 @@ class Settings(BleuSettings, RunSettings, Shape, PairSettings):
             raise UserError(f"tokenizer={self.tokenizer}, but {self.init_from} brings its own. Set --tokenizer=None")
 
 
-def train(cfg: Settings, world: World, plan: Plan, model: T5, data: TextPairs) -> None:
-    trained = parallel.wrap(model, cfg.compile, world)
+def smoothed(logits: Tensor, targets: Tensor, places: Tensor, smoothing: float) -> Tensor:
+    """Szegedy et al. 2016: (1 - e) * cross-entropy + e * the mean of it over the whole vocabulary."""
+    return (1 - smoothing) * nll(logits, targets, places) - smoothing * logits.log_softmax(dim=-1).mean(dim=-1)
+
+
+def main(cfg: Settings, world: World) -> None:
+    # The pairs, and a plan: the model's shape, the number of steps and a micro-batch that fits. No weights yet.
+    if cfg.val_fraction != 0 or validation_of(cfg):
+        translation.load_bleu()  # if it is missing, say so before any training
+    with world.one_first():
+        base = build.find_base(cfg, t5=True) if cfg.init_from else None
+        cfg = build.settings_for_base(cfg, base, Shape) if base else cfg
+        new_config(cfg, cfg.vocab_size)  # a bad shape fails before the slow part
+        data = TextPairs(cfg, base.tokenizer if base else None)
+    say(data.report())
+    if base:
+        config = build.config_of(base, cfg.seq_len, dropout=cfg.dropout)
+    else:
+        config = new_config(cfg, data.tokenizer.size, data.tokenizer.special["<pad>"])
+    plan = make_plan(cfg, world, data, config, base)
+    order = ByLength(data.lengths, cfg.batch_size, cfg.seed)
+    samples = translation.encode_sources(cfg.sample_prompts, data.tokenizer, config.seq_len)
+    if cfg.dry_run:
+        return
+
+    # The model and its optimizer.
+    model = build.build_model(plan)
+    trained = parallel.wrap(model, cfg.compile, world)  # compiled, then under DDP
     optimizer = make_optimizer(model, cfg, fine_tuning=bool(cfg.init_from))
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
-    order = ByLength(data.lengths, cfg.batch_size, cfg.seed)
-    samples = translation.encode_sources(cfg.sample_prompts, data.tokenizer, model.config.seq_len)
-
-    def smoothed(logits: Tensor, targets: Tensor, places: Tensor) -> Tensor:
-        """Szegedy et al. 2016: (1 - e) * cross-entropy + e * the mean of it over the whole vocabulary."""
-        return F.cross_entropy(logits, targets, label_smoothing=cfg.label_smoothing, reduction="none")
-
-    def add_gradients(step: int) -> None:
-        shares = micro_batches(order.of_step(step), world.rank, world.size, cfg.micro_batch_size)
-        batches = [pair_batch([data[index] for index in share], model.config.start_id, world) for share in shares]
-        # `scale` makes the micro-batches of all processes add up to one mean over the step's target tokens.
-        for batch, scale in parallel.accumulate(trained, batches, world):
-            with world.autocast():
-                loss = trained(batch.inputs, batch.targets, batch.sources, measure=smoothed).sum() * scale
-            scaler.scale(loss).backward()
-            run.count(batch.tokens)
-            run.add(loss=loss)
+    measure = partial(smoothed, smoothing=cfg.label_smoothing) if cfg.label_smoothing else nll
 
     with Run("seq2seq", plan, model, optimizer, scaler) as run:
-        run.baseline(lambda: validate(cfg, world, model, data))
+        run.baseline(lambda: validate(plan, model, data))
         for step in run.steps():
             optimizer.set_lr(lr_factor(step, run.total_steps, cfg))
-            run.retry(add_gradients, step)  # in smaller micro-batches, if the device runs out of memory
-            run.record(lr=optimizer.lr, grad_norm=clip_and_step(optimizer, scaler, cfg.grad_clip))
+            indices = order.examples_at(run.take(cfg.batch_size))
+            shares = micro_batches(indices, world.rank, world.size, plan.micro_batch_size)
+            batches = [pair_batch([data[index] for index in share], config.start_id, world) for share in shares]
+
+            # `scale` makes the micro-batches of all processes add up to one mean over the step's target tokens.
+            for batch, scale in parallel.accumulate(trained, batches, world):
+                with world.autocast():
+                    losses, _ = trained(batch.inputs, batch.targets, batch.sources, measure=measure)  # (B, T)
+                loss = losses.sum() * scale
+                scaler.scale(loss).backward()
+                run.add(batch.tokens, loss=loss)
+
+            grad_norm = clip_and_step(optimizer, scaler, cfg.grad_clip)
+            run.record(lr=optimizer.lr, grad_norm=grad_norm)
 
             if run.due(cfg.eval_every):
-                run.record(**validate(cfg, world, model, data))
+                run.record(**validate(plan, model, data))
                 show_samples(cfg, world, model, data, samples)
 
 
-def validate(cfg: Settings, world: World, model: T5, data: TextPairs) -> dict[str, float]:
+def validate(plan: Plan, model: T5, data: TextPairs) -> dict[str, float]:
     if not data.references:
         return {}
-    rows = min(cfg.micro_batch_size or 1, 64)
-    scores, _ = translation.evaluate(model, data.tokenizer, data.references, cfg, rows, world)
+    rows = min(plan.micro_batch_size or 1, 64)
+    scores, _ = translation.evaluate(model, data.tokenizer, data.references, plan.cfg, rows, plan.world)
     return {"val_bleu": scores["bleu"], "val_loss": scores["loss"]}
 
 
@@ -124,33 +146,6 @@ def new_config(cfg: Settings, vocab_size: int, start_id: int = 0) -> T5Config:
         return T5Config(**shape, vocab_size=vocab_size, start_id=start_id, scale_output=cfg.tie_embeddings)
     except ValueError as error:
         raise UserError(str(error)) from error
-
-
-def open_inputs(cfg: Settings, base: hf.Stored | None = None) -> tuple[Blueprint, TextPairs]:
-    if cfg.init_from:
-        base = base or find_base(cfg, t5=True)
-        blueprint = Blueprint.of(base, cfg.seq_len, dropout=cfg.dropout)
-        blueprint.notice_overruled(cfg, Shape)
-        return blueprint, TextPairs(cfg, base.tokenizer)
-    new_config(cfg, cfg.vocab_size)  # a bad shape fails before the slow part
-    data = TextPairs(cfg, None)
-    return Blueprint(new_config(cfg, data.tokenizer.size, data.tokenizer.special["<pad>"])), data
-
-
-def main(cfg: Settings) -> None:
-    if cfg.val_fraction != 0 or validation_of(cfg):
-        translation.load_bleu()  # if it is missing, say so before any training
-    with parallel.start(cfg) as world:
-        with world.one_first():
-            base = find_base(cfg, t5=True) if cfg.init_from else None
-            if base:
-                cfg = settings_for_base(cfg, base)
-            blueprint, data = open_inputs(cfg, base)
-        say(data.report())
-        plan = Plan(blueprint, cfg, world, data)
-        plan.settle()  # the micro-batch size, and what else the memory calls for
-        if not cfg.dry_run:
-            train(cfg, world, plan, build_model(blueprint, cfg, world), data)
 
 
 if __name__ == "__main__":

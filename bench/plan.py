@@ -24,7 +24,7 @@ import torch
 from paired import ROOT
 
 from common import cli, devices, files, hf, memory, parallel, vocabulary
-from common.plan import Plan
+from common.build import Plan
 from common.stdlib import source_files
 from model import ModelConfig
 

@@ -1,13 +1,13 @@
 """Which examples a step takes, and which process computes them.
 
-The batch of step N depends only on the seed and N. So resuming needs no loader state, and the
-hardware does not change the experiment.
+All examples stand in one endless row of epochs, whose order follows from the seed, and each step takes the next places
+in it. So resuming needs only a count, and the hardware does not change the experiment.
 """
 
 import functools
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -43,6 +43,7 @@ class Batch(NamedTuple):
     examples: Sequence[int] = ()  # which of the step's examples it holds
     counts: Sequence[int] = ()  # of targets, in each of its sequences
     sources: Tensor | None = None  # (B, S), for an encoder
+    target_ids: Any = None  # of running text: the targets as a flat array on the host
 
     def scored(self, values: Tensor) -> Tensor:
         """Of (B, T, ...), the entries that have a target: (N, ...), sequence after sequence."""
@@ -88,18 +89,13 @@ def shuffled(position: int, count: int, seed: object) -> int:
             return index
 
 
-def places(step: int, batch_size: int) -> range:
-    """Where a step's examples stand in the endless row of epochs. Steps count from 1."""
-    return range((step - 1) * batch_size, step * batch_size)
-
-
-def of_step(examples: np.ndarray, step: int, batch_size: int, seed: int) -> np.ndarray:
-    """The examples that a step takes."""
-    return examples[[shuffled(place, len(examples), seed) for place in places(step, batch_size)]]
+def examples_at(places: Iterable[int], examples: np.ndarray, seed: int) -> np.ndarray:
+    """The examples that stand at these places in the endless row of epochs."""
+    return examples[[shuffled(place, len(examples), seed) for place in places]]
 
 
 class ByLength:
-    """As `of_step`, but a step's examples are of about one length, so that little is padded."""
+    """As `examples_at`, but a step's examples are of about one length, so that little is padded."""
 
     POOL = 50  # steps whose examples are sorted together
 
@@ -107,9 +103,9 @@ class ByLength:
         self.lengths, self.batch_size, self.seed = lengths, batch_size, seed  # lengths: (examples, sequences)
         self.epoch = functools.lru_cache(maxsize=1)(self._epoch)
 
-    def of_step(self, step: int) -> list[int]:
+    def examples_at(self, places: Iterable[int]) -> list[int]:
         count = len(self.lengths)
-        return [self.epoch(place // count)[place % count] for place in places(step, self.batch_size)]
+        return [self.epoch(place // count)[place % count] for place in places]
 
     def _epoch(self, epoch: int) -> np.ndarray:
         random = np.random.RandomState(stable_hash(self.seed, epoch) % 2**32)  # NumPy never changes this stream

@@ -12,8 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common import parts, sharding
-from common.console import notice
+from common import sharding
 from common.parallel import World
 
 SAMPLE_TOKENS = 4_000_000  # of the training text, evenly spread
@@ -21,6 +20,25 @@ _SMOOTHING = 300  # each token's successors are mixed with this many draws from 
 _NOISE = 0.15  # the weight of the random embedding, which tells apart tokens that have the same successors
 _CONSTANT = 0.3  # the first channel's share of an embedding's length. Through it the head gives the unigram's logits
 _RIDGE = 0.003  # keeps the head's fit solvable where the vocabulary is smaller than the width
+
+
+def start_from_counts(model: Any, corpus: Any, cfg: Any, world: World) -> Tensor | None:
+    """Give a new model its bigram start, if it is to have one. Returns the frequencies that a sampled softmax needs."""
+    if not (cfg.bigram_init or cfg.sampled_softmax):
+        return None
+    if not hasattr(corpus, "sample"):
+        cfg.pass_over(["bigram_init", "sampled_softmax"], "that is for running text, and the data are rows of ids")
+        return None
+    sample = corpus.sample(SAMPLE_TOKENS)
+    if cfg.init_from:
+        cfg.pass_over(["bigram_init"], "the model is trained already")
+    elif model.embedding.weight is model.head.weight or model.embedding.weight.shape != model.head.weight.shape:
+        cfg.pass_over(["bigram_init"], "it needs an untied embedding and head of the same shape")
+    elif cfg.bigram_init:
+        initialise(model, sample, world)
+    if cfg.teacher:
+        cfg.pass_over(["sampled_softmax"], "the teacher's loss needs all logits")
+    return None if cfg.teacher else frequencies(sample, model.config.vocab_size)
 
 
 def frequencies(sample: list[np.ndarray], vocab_size: int) -> Tensor:
@@ -31,10 +49,7 @@ def frequencies(sample: list[np.ndarray], vocab_size: int) -> Tensor:
 
 @torch.no_grad()
 def initialise(model: Any, sample: list[np.ndarray], world: World) -> None:
-    embedding, head = parts.embedding(model).weight, parts.head(model).weight
-    if embedding is head or embedding.shape != head.shape:
-        notice("bigram_init is not used, because it needs an untied embedding and head of the same shape")
-        return
+    embedding, head = model.embedding.weight, model.head.weight
     random = sharding.whole(embedding).cpu()
     fitted = world.broadcast(_fit(sample, random) if world.is_main else None)
     for weight, values in zip((embedding, head), fitted, strict=True):

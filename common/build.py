@@ -1,48 +1,77 @@
-"""Making the model to train: new or from a base, with adapters, frozen in part, on its devices."""
+"""The plan of a run, and from it the model to train: new or from a base, with adapters, on its devices."""
 
-from collections.abc import Callable, Sequence
+import fnmatch
+import math
+from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import fields, replace
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
-from common import files, hf, kernels, parts, sharding, stand_in
+from common import hf, stand_in
+from common.batching import Data
 from common.console import UserError, notice
-from common.edits import fresh
-from common.hf import frozen_dtype
-from common.hf_config import default_of, user_fields
-from common.lora import adapters, lora, offload
+from common.hf_config import user_fields
 from common.parallel import World
+from common.sampling import use_few_row_matmuls
 from common.settings import RunSettings
-from model import ModelConfig, Transformer
-from model_hf import HFConfig
+from common.stored import Stored
+from common.tokenizer import Tokenizer
 
 _Settings = TypeVar("_Settings", bound=RunSettings)
 
 
-class Blueprint(NamedTuple):
-    config: ModelConfig
-    base: hf.Stored | None = None
+@dataclass(frozen=True)
+class Plan:
+    """A run before any weight exists. The script gives the first fields, and `make_plan` works out the rest."""
+
+    cfg: Any  # after `make_plan`, a copy of the settings in which those that save memory suit the device
+    world: World
+    data: Data
+    config: Any  # of the model
+    base: Any = None  # the Stored model that the run starts from
     markers: Sequence[int] = ()  # chat tokens, whose rows train under LoRA too
+    packs: bool = False  # examples differ in length, and share rows
+    group_size: int = 0  # completions that are sampled for each example; 0: the stage samples none
+    has_reference: bool = False  # the stage also runs the model that it started from
+    has_critic: bool = False
+    chats: bool = False  # the trained model answers in turns
 
-    @classmethod
-    def of(cls, base: hf.Stored, longest: int, markers: Sequence[int] = (), **changes: Any) -> "Blueprint":
-        """A base, with its context stretched to the longest sequence that it will train on."""
-        return cls(replace(base.config, seq_len=max(base.config.seq_len, longest), **changes), base, markers)
+    teacher: Stored | None = None
+    total_steps: int = 0  # 0 under max_minutes, where only the run itself can tell
+    checkpoint_bytes: int = 0
+    model_bytes: int = 0
+    flops_per_token: float | None = None
 
-    def notice_overruled(self, cfg: RunSettings, shape: Any) -> None:
-        """Say which of the settings in the dataclass `shape` the base overrules."""
-        for field in fields(shape):
-            asked, actual = getattr(cfg, field.name), getattr(self.config, field.name)
-            if asked not in (default_of(field), actual):
-                notice(f"init_from sets the architecture: {field.name} is {actual}, not {asked}")
+    @property
+    def micro_batch_size(self) -> int | None:
+        return self.cfg.micro_batch_size
+
+    @property
+    def saved_dtype(self) -> torch.dtype:
+        return self.base.dtype if self.cfg.lora_rank and self.cfg.merge is True else torch.float32
+
+    def disk_bytes(self) -> int:
+        """The most that the run folder holds: a new checkpoint or best model is whole before an old one goes."""
+        cfg = self.cfg
+        is_known = self.total_steps and not cfg.save_minutes
+        saves = math.ceil(self.total_steps / (cfg.save_every or self.total_steps)) if is_known else math.inf
+        checkpoints = min(saves, cfg.keep_last + 1 if cfg.keep_last else math.inf)
+        count = len(cfg.keep_steps) + (2 if checkpoints == math.inf else int(checkpoints))
+        return count * self.checkpoint_bytes + 2 * self.model_bytes
+
+    @property
+    def can_offload(self) -> bool:
+        """Of a 4-bit base. On a Mac or a CPU it is all one memory, and DDP wants every parameter on the GPU."""
+        return bool(self.cfg.quantize) and self.world.device.type == "cuda" and self.world.size == 1
 
 
-def find_base(cfg: RunSettings, t5: bool = False) -> hf.Stored:
+def find_base(cfg: RunSettings, t5: bool = False) -> Stored:
     """The model that `init_from` names, with the sliding window and any added fields that the user has set."""
     base = hf.find(str(cfg.init_from), t5, download=not cfg.dry_run)
-    if isinstance(base.config, HFConfig):
+    if base.config.is_foreign:
         return base
     settable = {"sliding_window", "full_layers", *(field.name for field in user_fields())}
     changes = {name: getattr(cfg, name) for name in sorted(settable & cfg.given)}
@@ -52,120 +81,127 @@ def find_base(cfg: RunSettings, t5: bool = False) -> hf.Stored:
     return base._replace(config=replace(base.config, **changes))
 
 
-def settings_for_base(cfg: _Settings, base: hf.Stored) -> _Settings:
-    """The settings, with what the base model decides: an adapter's rank, 4-bit weights, or a limit on the context."""
-    cfg = cfg.updated(**_lora_settings(cfg, base))
+def settings_for_base(cfg: _Settings, base: Any, shape: Any = None) -> _Settings:
+    """The settings, with what the base model decides: an adapter's rank, 4-bit weights, or a limit on the context.
+
+    It also overrules the settings in the dataclass `shape`.
+    """
+    for field in fields(shape) if shape else ():
+        asked, actual = getattr(cfg, field.name), getattr(base.config, field.name)
+        if field.name in cfg.given and asked != actual:
+            cfg.pass_over([field.name], f"init_from sets the architecture, in which {field.name} is {actual}")
+    if base.adapter and (cfg.lora_rank or "lora_rank" not in cfg.given):  # with lora_rank=0 it is merged
+        cfg = cfg.updated(lora_rank=base.adapter.rank)
+        notice(f"going on with the adapter {cfg.init_from} on {base.adapter.base_name}, at its own rank and scale")
+        if base.adapter.spec.get("lora_dropout"):
+            notice(f"its lora_dropout={base.adapter.spec['lora_dropout']} is not used")
+    elif cfg.lora_rank and (first := base.folder / "adapter").is_dir():
+        advice = f"To go on training its own adapter, give --init_from={first}"
+        notice(f"{cfg.init_from} is a merged model, so the new adapter will fit only that. {advice}")
+    if base.is_quantized and cfg.lora_rank:
+        cfg = cfg.updated(quantize="nf4")
     if cfg.quantize and not cfg.lora_rank:
         raise UserError("4-bit weights cannot be trained, only adapters on them: add --lora_rank=16")
     if cfg.quantize and cfg.zero_stage:
         raise UserError("a 4-bit base cannot be sharded. Set --zero_stage=0, and each process holds all of it")
-    if isinstance(base.config, HFConfig):
-        return cfg.updated(**_foreign_settings(cfg, base))
-    return cfg
+    if not base.config.is_foreign:
+        return cfg
+    seq_len, context = cfg.values()["seq_len"], base.config.seq_len
+    if seq_len and seq_len > context:  # the base may have a table of positions, which cannot be stretched
+        cfg.pass_over(["seq_len"], f"{cfg.init_from} reads at most {context:,} tokens")
+        cfg = cfg.updated(seq_len=context)
+    return cfg.updated(compile=cfg.compile is True)  # the model check does not cover the compiler
 
 
-def _lora_settings(cfg: RunSettings, base: hf.Stored) -> dict[str, Any]:
-    changes: dict[str, Any] = {}
-    if base.adapter and (cfg.lora_rank or "lora_rank" not in cfg.given):  # with lora_rank=0 it is merged
-        changes["lora_rank"] = base.adapter.rank
-        notice(f"going on with the adapter {cfg.init_from} on {base.adapter.base_name}, at its own rank and scale")
-        if base.adapter.spec.get("lora_dropout"):
-            notice(f"its lora_dropout={base.adapter.spec['lora_dropout']} is not used")
-    elif cfg.lora_rank and adapters.is_in(first := base.folder / "adapter"):
-        original = files.read_json(first / adapters.CONFIG).get("base_model_name_or_path")
-        notice(
-            f"warning: {cfg.init_from} is a merged model. The new adapter will fit only that, and not {original}. "
-            f"To go on training the first adapter, give --init_from={first}"
-        )
-    if base.is_quantized and changes.get("lora_rank", cfg.lora_rank):
-        changes["quantize"] = "nf4"
-    return changes
+def config_of(base: Stored, longest: int, **changes: Any) -> Any:
+    """A base's config, with its context stretched to the longest sequence that it will train on."""
+    return replace(base.config, seq_len=max(base.config.seq_len, longest), **changes)
 
 
-def _foreign_settings(cfg: Any, base: hf.Stored) -> dict[str, Any]:
-    changes: dict[str, Any] = {"compile": cfg.compile is True}  # the model check does not cover the compiler
-    if (cfg.seq_len or 0) > base.config.seq_len:  # the base may have a table of positions, which cannot be stretched
-        notice(f"{cfg.init_from} reads at most {base.config.seq_len:,} tokens, so seq_len is that, not {cfg.seq_len:,}")
-        changes["seq_len"] = base.config.seq_len
-    return changes
+def given_tokenizer(cfg: Any, base: Stored | None) -> Tokenizer | None:
+    """That of the base or, for a new student, of its teacher."""
+    if base:
+        return base.tokenizer
+    return hf.find(cfg.teacher, download=False).tokenizer if isinstance(cfg.teacher, str) else None
 
 
-def skeleton(blueprint: Blueprint, cfg: RunSettings, world: World) -> Transformer:
-    """The model's shapes and dtypes, without any memory."""
-    with torch.device("meta"):
-        return _adapt(hf.blank(blueprint.config), blueprint, cfg, world)
+def blank(plan: Plan) -> Any:
+    """The model with its adapters and frozen parts. Its weights are still to be read."""
+    if plan.cfg.lora_rank:
+        from common.lora import lora
+
+        model = lora.blank(plan.base, replace(plan.config), plan.cfg, plan.world.dtype, plan.markers)
+    else:
+        model = stand_in.blank(replace(plan.config))
+    return _freeze(model, plan.cfg.freeze)
 
 
-def build_model(blueprint: Blueprint, cfg: RunSettings, world: World) -> Any:
+def build_model(plan: Plan) -> Any:
+    cfg, world, base = plan.cfg, plan.world, plan.base
     torch.manual_seed(cfg.seed)  # weights start on the CPU, so that a seed gives the same ones on every device
-    if blueprint.base:
-        with stand_in.without_matrices() if cfg.quantize else nullcontext():
-            model = hf.blank(blueprint.config)
+    if base:
+        model = blank(plan)
     else:
         with world.sharding.while_building() if world.sharding else nullcontext():
-            model = hf.new(blueprint.config)
-    stand_in.allocate(_adapt(model, blueprint, cfg, world))
-    kernels.speed_up(model, world)
-    if cfg.offload and offload.is_possible(cfg, world):
+            model = _freeze(replace(plan.config).build(), cfg.freeze)
+    if cfg.offload and plan.can_offload:
+        from common.lora import offload
+
         offload.place(model, world)
     else:
         world.place(model)
-    if blueprint.base:
-        fresh.fill(model, blueprint.base, world.dtype)
-    size = blueprint.config.vocab_size
-    if cfg.lora_rank and blueprint.base and size > blueprint.base.config.vocab_size:
+    if base:
+        hf.fill(model, base, start_new_weights(model, base), world.dtype)
+        if hf.computes_otherwise(model, base.top_folder):
+            notice(f"this code computes something else from {cfg.init_from} than the code that saved it")
+    if cfg.lora_rank and (size := plan.config.vocab_size) > base.config.vocab_size:
         notice(f"chat tokens were added: before PEFT loads the adapter, call resize_token_embeddings({size})")
     for module in model.modules():
         if hasattr(module, "recompute"):
             module.recompute = cfg.activation_checkpointing
+    model.switched_off = world.switched_off
+    use_few_row_matmuls(model)
     return model
 
 
-def _adapt(model: Any, blueprint: Blueprint, cfg: RunSettings, world: World) -> Any:
-    if cfg.lora_rank and (base := blueprint.base):
-        lora.attach(model, cfg, base.base_name, frozen_dtype(base, world), list(blueprint.markers), base.adapter)
-        model.whole_in_adapter = list(dict.fromkeys([*model.whole_in_adapter, *fresh.names(model, base)]))
-        ends = [layer.weight for layer in (parts.embedding(model), parts.head(model))]
-        for name, weight in model.named_parameters():
-            if name in model.whole_in_adapter and not any(weight is end for end in ends):
-                weight.data = torch.empty_like(weight, dtype=torch.float32)
-                weight.requires_grad_(True)  # an edit's new parameter would otherwise stay as random as it starts
-        if cfg.quantize:
-            hf.quantize(model, base)
-    lora.freeze(model, cfg.freeze)
+def start_new_weights(model: Any, base: Stored) -> list[str]:
+    """Initialize the weights that an edit has added to the base, and return their names."""
+    if not stand_in.is_edited(model.config):
+        return []
+    from common.edits import fresh
+
+    return fresh.start(model, base)
+
+
+def _freeze(model: nn.Module, patterns: list[str]) -> Any:
+    named = dict(model.named_parameters(remove_duplicate=False))
+    for pattern in patterns:
+        matches = fnmatch.filter(named, f"*{pattern}*")
+        if not matches:
+            raise UserError(f"freeze: '{pattern}' matches no parameter. They have names like {', '.join([*named][:3])}")
+        for name in matches:
+            named[name].requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in named.values()):
+        raise UserError(f"freeze={patterns} leaves nothing to train")
     return model
 
 
-def frozen_model(stored: hf.Stored, world: World, fill: Callable = hf.fill) -> Transformer:
+def load_teacher(plan: Plan) -> Any:
+    """The model or the function that `teacher` names, if any."""
+    if not plan.teacher:
+        return plan.cfg.teacher
+    model = frozen_model(plan.teacher, plan.world)
+    hf.check_code(model, plan.teacher.top_folder, plan.cfg.allow_changed_code)
+    return model
+
+
+def frozen_model(stored: Stored, world: World, is_base: bool = False) -> Any:
     """A teacher or a reference model. It is sharded like the model that trains."""
-    model = hf.blank(stored.config).requires_grad_(False).eval()
-    matrices = [weight for weight in model.parameters() if weight.ndim == 2]
-    for weight in parts.large_weights(model) if parts.is_foreign(model) else matrices:
+    with torch.random.fork_rng(devices=[]):
+        model = stand_in.blank(stored.config).requires_grad_(False).eval()
+    for weight in hf.large_weights(model):
         weight.data = torch.empty_like(weight, dtype=world.dtype)
-    kernels.speed_up(model, world)
     world.place(model)
-    fill(model, stored)
-    vars(model)["is_frozen"] = True  # so a checkpoint need not hold it
+    hf.fill(model, stored, start_new_weights(model, stored) if is_base else ())
+    model.switched_off = world.switched_off
     return model
-
-
-def reference_model(model: Transformer, base: hf.Stored, world: World) -> Transformer:
-    """The model that a run started from. Under LoRA that is the model itself, within `lora.switched_off`."""
-    trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
-    if not lora.attached(model) or trained.intersection(vars(model)["whole_in_adapter"]):
-        return frozen_model(base, world, fresh.fill)
-    if base.adapter:
-        lora.remember_start(model)
-    return model
-
-
-@torch.no_grad()
-def copy_token(model: Transformer, source: int, target: int) -> None:
-    """Start one token's rows from another's. What the user froze stays as it is."""
-    for layer in (parts.embedding(model), parts.head(model)):
-        if any(parameter.requires_grad for parameter in layer.parameters()):
-            weight = sharding.whole(layer.weight)
-            weight[target] = weight[source]
-            sharding.assign(layer.weight, weight)
-        elif layer is parts.head(model):
-            notice("warning: the head is frozen, and this base has never ended a turn: it may not learn to stop")

@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from common import files, hf, kept, sharding, tensors
+from common import files, hf, kept, sharding, tensors, upgrade
 from common.console import UserError, notice
 from common.kept import Kept
-from common.lora import adapters, lora
-from common.lora.adapters import Adapter
 from common.optim import UNSHARDED, Optimizer
 from common.state import join, split
+from common.stored import is_adapter
 from common.tokenizer import Tokenizer
 
 
@@ -27,26 +26,11 @@ class Learner(NamedTuple):
     optimizer: Optimizer
 
 
-def save(
-    folder: Path | None,
-    policy: Learner,
-    critic: Learner | None,
-    tokenizer: Tokenizer,
-    state: dict,
-    others: Kept | None = None,
-) -> None:
-    """Fill an empty folder. Every process must call it; all but the one that writes pass None."""
-    state = write(folder, policy, critic, tokenizer, state, others)
-    if folder:
-        seal(folder, state)
-
-
 def write(
     folder: Path | None, policy: Learner, critic: Learner | None, tokenizer: Tokenizer, state: dict, others: Kept | None
 ) -> dict:
-    """The part of `save` that reads the model. Returns the state that is still to be written."""
-    is_adapter = lora.attached(policy.model)
-    (hf.save_adapter if is_adapter else hf.save)(folder, policy.model, tokenizer)
+    """Fill an empty folder, and return the state that `seal` adds. All processes but the one that writes pass None."""
+    (hf.save_adapter if policy.model.adapter else hf.save)(folder, policy.model, tokenizer)
     state = state | {"kept": kept.save(folder, others or {})}
     for prefix, learner in _by_prefix(policy, critic):
         model = learner.model
@@ -55,8 +39,8 @@ def write(
         trained: dict[str, Tensor] = {}
         if prefix:  # the critic
             trained = _trained(model)
-        elif is_adapter:
-            trained = _beside_adapter(model)
+        elif model.adapter:
+            trained = model.adapter.beside_matrices()
         if trained:
             tensors.save(folder, f"{prefix}trained", trained.items(), tensors.shard_bytes(model))
     return state
@@ -66,18 +50,18 @@ def seal(folder: Path, state: dict) -> None:
     """Add the state, with every file's checksum. Training may go on meanwhile."""
     written = (path for path in sorted(folder.rglob("*")) if path.is_file())
     state = state | {"files": {path.relative_to(folder).as_posix(): files.file_digest(path) for path in written}}
-    version = {"flatlm_format": files.ADAPTER_FORMAT} if adapters.is_in(folder) else {}
+    version = {"flatlm_format": files.ADAPTER_FORMAT} if is_adapter(folder) else {}
     files.write_versioned(folder / "state.json", version | state | {"digest": files.digest(state)})
 
 
 def load(folder: Path, policy: Learner, critic: Learner | None, others: Kept | None = None) -> dict[str, Any]:
     state = files.read_versioned(folder / "state.json")
     for prefix, learner in _by_prefix(policy, critic):
-        if not prefix and adapters.is_in(folder):
-            lora.load_adapter(learner.model, Adapter(folder))
-            if trained := _beside_adapter(learner.model):
+        if not prefix and is_adapter(folder):
+            learner.model.adapter.load(folder)
+            if trained := learner.model.adapter.beside_matrices():
                 tensors.load(folder, "trained", trained)
-        elif prefix or lora.attached(learner.model):  # format 1 held a merged model, and beside it all that trains
+        elif prefix or learner.model.adapter:  # format 1 held a merged model, and beside it all that trains
             tensors.load(folder, f"{prefix}trained", _trained(learner.model))
         else:
             hf.load_weights(learner.model, folder)
@@ -120,7 +104,7 @@ def _save_optimizer(folder: Path | None, stem: str, learner: Learner) -> dict[st
 
 
 def _load_optimizer(folder: Path, stem: str, outline: dict[str, Any] | None, learner: Learner) -> None:
-    outline = outline or _flat_outline(folder, stem)
+    outline = outline or upgrade.flat_outline(tensors.index(folder, stem))
     params, foreign = _parameters(learner), _foreign(learner.optimizer)
     read = tensors.reader(folder, stem)
     kind = type(foreign).__name__ if foreign else None
@@ -145,34 +129,12 @@ def _load_optimizer(folder: Path, stem: str, outline: dict[str, Any] | None, lea
             group.update(stored)
 
 
-def _flat_outline(folder: Path, stem: str) -> dict[str, Any]:
-    """flatlm 0.1 stored only tensors, each named by its parameter and its key."""
-    parameters: dict[str, Any] = {}
-    for name in tensors.index(folder, stem):
-        parameter, key = name.split(":")
-        parameters.setdefault(parameter, {"dict": []})["dict"].append([key, {"tensor": name, "on_cpu": False}])
-    return {"kind": None, "parameters": parameters}
-
-
 def _by_prefix(policy: Learner, critic: Learner | None) -> list[tuple[str, Learner]]:
     return [("", policy), ("critic-", critic)] if critic else [("", policy)]
 
 
 def _trained(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-
-
-def _beside_adapter(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """What trains, apart from LoRA's matrices. PEFT's format rounds token rows, by adding them to the base's."""
-    layers = (layer for layer in model.modules() if isinstance(layer, lora.LoraLinear))
-    matrices = {matrix for layer in layers for matrix in (layer.lora_A, layer.lora_B)}
-    return {name: parameter for name, parameter in _trained(model).items() if parameter not in matrices}
-
-
-def trains_token_rows(folder: Path) -> bool:
-    """Whether a checkpoint's adapter trains token rows. In format 1 every adapter did, even on a chat model."""
-    paths = [path for path in (folder / adapters.CONFIG, folder / "adapter" / adapters.CONFIG) if path.exists()]
-    return any(files.read_json(path).get("trainable_token_indices") for path in paths)
 
 
 def newest_whole(checkpoints: list[Path]) -> Path | None:

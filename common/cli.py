@@ -78,7 +78,8 @@ def _use_utf8() -> None:
 def parse(settings: type[S], arguments: list[str]) -> S:
     files: list[Path] = []
     values = _values(settings, _assignments(arguments, settings, files))
-    return settings(**values).updated(given=set(values), config_files=files)
+    flags = {word.partition("=")[0][2:].replace("-", "_") for word in arguments if word.startswith("--")}
+    return settings(**values).updated(given=set(values), flags=flags, config_files=files)
 
 
 def read(settings: type[S], arguments: list[str]) -> S:

@@ -77,13 +77,6 @@ def is_absent(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.cuda.is_available()
 
 
-def has_flash_attention(device: torch.device) -> bool:
-    """Flash attention needs Ampere or later, and Windows builds lack it. An absent GPU is assumed to have it."""
-    if device.type != "cuda" or is_absent(device):
-        return device.type == "cuda"
-    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device)[0] >= 8
-
-
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """On CUDA the host does not wait for the copy. On MPS it must, or the GPU could read memory that was freed."""
     if device.type == "cuda" and tensor.is_cpu:
@@ -169,3 +162,14 @@ def out_of_memory(error: BaseException) -> bool:
     """Whether the error means that memory ran out. A CPU and MPS report that as a plain RuntimeError."""
     said = isinstance(error, RuntimeError) and any(x in str(error) for x in ("out of memory", "DefaultCPUAllocator"))
     return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def total_memory(device: torch.device) -> float:
+    """Of one process's device, in bytes. Unknown counts as unlimited."""
+    if is_absent(device):
+        return math.inf
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    if device.type == "mps":  # the system keeps the rest of the RAM
+        return torch.mps.recommended_max_memory()
+    return host_memory()

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from common import checkpoint, files, hf, hub
+from common.build import Plan
 from common.console import UserError, notice
 from common.hf_config import user_fields
-from common.plan import Plan
 from common.upgrade import upgrade
 
 Record = dict[str, Any]

@@ -1,19 +1,15 @@
-"""Translating between our `ModelConfig` and the `config.json` of Llama, Qwen and T5."""
+"""Translating between our `ModelConfig` and the `config.json` of Llama and Qwen."""
 
 import dataclasses
 import importlib.util
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from common import tensors
+from common import stand_in
 from common.console import UserError, excerpt
-from common.edits import reference
 from common.settings import ALL_EXPERTS, LARGEST, check_size
 from model import Architecture, ModelConfig
-from model_hf import HFConfig
-from model_t5 import T5Config
 
 CLASSES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe", "flatlm": "Flatlm"}
 NAMES = {  # ours, and theirs
@@ -37,27 +33,10 @@ FIXED = {  # settings of theirs for which model.py has only this value
     "mlp_bias": False,
     "partial_rotary_factor": 1.0,
     "rope_interleaved": False,
-    "quantization_config": None,
     "decoder_sparse_step": 1,
     "mlp_only_layers": [],
 }
 LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-T5_NAMES = {
-    "vocab_size": "vocab_size",
-    "seq_len": "n_positions",
-    "dim": "d_model",
-    "n_layer": "num_layers",
-    "n_decoder_layer": "num_decoder_layers",
-    "n_head": "num_heads",
-    "head_dim": "d_kv",
-    "hidden_dim": "d_ff",
-    "tie_embeddings": "tie_word_embeddings",
-    "scale_output": "scale_decoder_outputs",
-    "norm_eps": "layer_norm_epsilon",
-    "n_buckets": "relative_attention_num_buckets",
-    "max_distance": "relative_attention_max_distance",
-    "start_id": "decoder_start_token_id",
-}
 
 
 class Unsupported(UserError):
@@ -80,10 +59,6 @@ def windowed_layers(config: ModelConfig) -> list[bool]:
 
 def model_type(config: ModelConfig) -> str:
     """The stock model that computes the same as model.py does now, or `flatlm`, which other tools refuse."""
-    if isinstance(config, T5Config):
-        return "t5"
-    if isinstance(config, HFConfig):
-        return config.spec.model_type
     stock = {(False, False, False): "llama", (False, True, False): "qwen2"}
     stock |= {(True, False, False): "qwen3", (True, False, True): "qwen3_moe"}
     kind = stock.get((config.qk_norm, config.qkv_bias, config.n_experts > 0), "flatlm")
@@ -92,18 +67,18 @@ def model_type(config: ModelConfig) -> str:
         return "flatlm"
     if config.n_shared_experts or any(getattr(config, field.name) != default_of(field) for field in user_fields()):
         return "flatlm"
-    return kind if kind != "flatlm" and reference.is_computed(config) else "flatlm"
+    if kind == "flatlm" or not stand_in.is_edited(config):
+        return kind
+    from common.edits import reference
+
+    return kind if reference.is_computed(config) else "flatlm"
 
 
-def to_hf(config: ModelConfig) -> dict[str, Any]:
-    if isinstance(config, HFConfig):
-        return config.as_json(torch.float32)
+def to_hf(config: Any) -> dict[str, Any]:
+    if hasattr(config, "as_json"):  # another architecture
+        return config.as_json()
     kind = model_type(config)
-    if isinstance(config, T5Config):
-        spec: dict[str, Any] = {"architectures": ["T5ForConditionalGeneration"], "model_type": kind}
-        spec |= {"feed_forward_proj": "gated-gelu" if config.gated else "relu", "is_encoder_decoder": True}
-        return spec | {theirs: getattr(config, ours) for ours, theirs in T5_NAMES.items()}
-    spec = {"architectures": [f"{CLASSES[kind]}ForCausalLM"], "model_type": kind, "hidden_act": "silu"}
+    spec: dict[str, Any] = {"architectures": [f"{CLASSES[kind]}ForCausalLM"], "model_type": kind, "hidden_act": "silu"}
     spec |= {theirs: getattr(config, ours) for ours, theirs in NAMES.items()}
     if config.rope_scaling:
         spec["rope_scaling"] = {"rope_type": "llama3", **config.rope_scaling}
@@ -122,33 +97,37 @@ def to_hf(config: ModelConfig) -> dict[str, Any]:
 
 
 def from_hf(spec: dict[str, Any], origin: Path) -> ModelConfig:
-    """The model that a config.json describes. If the weights lie beside it, they say whether the head is tied."""
+    """The model that a config.json describes. A decoder that model.py does not compute is left to transformers."""
     kind = spec.get("model_type")
-    if kind not in (*CLASSES, "t5"):
-        raise Unsupported(f"{_unsupported(origin, 'model_type', kind)}; it must be one of {', '.join(CLASSES)}, t5")
-    _check_sizes(spec, origin)
     try:
-        config = _t5_from_hf(spec, origin) if kind == "t5" else _decoder_from_hf(spec, origin)
+        if kind == "t5":
+            import model_t5
+
+            _check_sizes(spec, origin, model_t5.NAMES.items())
+            return model_t5.T5Config.from_json(spec)
+        names = [*NAMES.items(), *MOE_NAMES.items(), ("n_shared_experts", "n_shared_experts")]
+        _check_sizes(
+            spec, origin, [*names, ("n_experts", "num_local_experts"), ("hidden_dim", "moe_intermediate_size")]
+        )
+        if kind not in CLASSES:
+            raise _unsupported(origin, "model_type", kind)
+        config = _decoder_from_hf(spec, origin)
         _check_experts(config)
+        return config
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{origin} is incomplete or inconsistent: {error}") from error
-    if tensors.exist(origin.parent, "model"):
-        config.tie_embeddings = is_tied(config, tensors.index(origin.parent, "model"))
-    return config
-
-
-def read(spec: dict[str, Any], origin: Path) -> ModelConfig:
-    """As `from_hf`, but a decoder that model.py does not compute is left to transformers."""
-    try:
-        return from_hf(spec | {"quantization_config": None}, origin)
     except Unsupported as refusal:
-        if spec.get("model_type") in ("t5", "flatlm", None):
+        if kind in ("flatlm", None):
             raise
         if not importlib.util.find_spec("transformers"):
-            raise UserError(
-                f"{refusal} by model.py. To run it through transformers, `pip install transformers`"
-            ) from None
-    _check_sizes(spec, origin)
+            advice = 'To run it through transformers, `pip install ".[hf]"`'
+            raise UserError(f"{refusal} by model.py. {advice}") from None
+    return _foreign(spec, origin)
+
+
+def _foreign(spec: dict[str, Any], origin: Path) -> ModelConfig:
+    from model_hf import HFConfig
+
     try:
         return HFConfig.read(origin.parent)
     except Exception as error:  # transformers and its config classes raise many kinds
@@ -159,9 +138,7 @@ def read(spec: dict[str, Any], origin: Path) -> ModelConfig:
         raise UserError(f"{origin}: transformers cannot run {kind}: {reason}") from error
 
 
-def _check_sizes(spec: dict[str, Any], origin: Path) -> None:
-    names = [*NAMES.items(), *MOE_NAMES.items(), *T5_NAMES.items(), ("n_shared_experts", "n_shared_experts")]
-    names += [("n_experts", "num_local_experts"), ("hidden_dim", "moe_intermediate_size")]
+def _check_sizes(spec: dict[str, Any], origin: Path, names: Iterable[tuple[str, str]]) -> None:
     for ours, theirs in names:
         if ours not in LARGEST or (size := spec.get(theirs)) is None:
             continue
@@ -175,17 +152,6 @@ def _check_experts(config: ModelConfig) -> None:
     if config.n_layer * config.n_experts > ALL_EXPERTS:
         shape = f"n_layer={config.n_layer} times n_experts={config.n_experts}"
         raise ValueError(f"{shape} must be at most {ALL_EXPERTS:,}")
-
-
-def is_tied(config: ModelConfig, stored: dict[str, Path]) -> bool:
-    """As in transformers, a stored head that differs from the embedding wins over tie_word_embeddings."""
-    is_t5 = isinstance(config, T5Config)
-    if tensors.HEAD not in stored:
-        return config.tie_embeddings or is_t5  # transformers 5 calls every T5 tied, so only the weights tell
-    embedding = "shared.weight" if is_t5 else tensors.EMBEDDING
-    if not config.tie_embeddings or embedding not in stored:
-        return config.tie_embeddings
-    return torch.equal(tensors.read(stored[tensors.HEAD], tensors.HEAD), tensors.read(stored[embedding], embedding))
 
 
 def _unsupported(origin: Path, name: str, value: object) -> UserError:
@@ -246,22 +212,13 @@ def _window_from_hf(spec: dict[str, Any], origin: Path) -> dict[str, Any]:
     return {"sliding_window": window, "full_layers": full}
 
 
-def _t5_from_hf(spec: dict[str, Any], origin: Path) -> T5Config:
-    if (feed_forward := spec.get("feed_forward_proj", "relu")) not in ("relu", "gated-gelu"):
-        raise _unsupported(origin, "feed_forward_proj", feed_forward)
-    values: dict[str, Any] = {"seq_len": 512, "n_decoder_layer": spec.get("num_layers")}
-    values |= {"gated": feed_forward != "relu", "scale_output": spec.get("tie_word_embeddings", True)}
-    values |= {ours: spec[theirs] for ours, theirs in T5_NAMES.items() if spec.get(theirs) is not None}
-    values["tie_embeddings"] = values["scale_output"]
-    return T5Config(**values)
-
-
-def new_config(cfg: Architecture, vocab_size: int, **more: Any) -> ModelConfig:
+def new_config(cfg: Any, vocab_size: int) -> ModelConfig:
+    """Of a new model, from settings that hold an Architecture."""
     shape = {field.name: getattr(cfg, field.name) for field in dataclasses.fields(Architecture)}
     # GPUs are much faster on a large vocabulary when it is padded, as GPT-2's 50,257 to 50,304.
     padding = -vocab_size % 64 if vocab_size > 2**15 else 0
     try:
-        config = ModelConfig(vocab_size=vocab_size + padding, **shape, **more)
+        config = ModelConfig(vocab_size=vocab_size + padding, seq_len=cfg.seq_len, dropout=cfg.dropout, **shape)
         _check_experts(config)
         if config.full_layers and not (config.sliding_window and max(config.full_layers) < config.n_layer):
             raise ValueError(f"full_layers needs a sliding_window, and blocks from 0 to {config.n_layer - 1}")

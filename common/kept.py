@@ -72,7 +72,7 @@ def warn_of_others(variables: Mapping[str, Any], saved: Iterable[Any], before: d
     known = {id(tensor) for module in modules for tensor in module.state_dict(keep_vars=True).values()}
 
     def is_lost(thing: Any) -> bool:
-        if any(thing is other for other in saved) or hasattr(thing, "is_frozen"):
+        if any(thing is other for other in saved) or _is_frozen(thing):
             return False
         if isinstance(thing, dict):
             return any(isinstance(value, Tensor) and id(value) not in known for value in thing.values())
@@ -85,6 +85,11 @@ def warn_of_others(variables: Mapping[str, Any], saved: Iterable[Any], before: d
     for name, thing in variables.items():
         if name not in constant and is_lost(thing):
             notice(f"warning: checkpoints lack `{name}`, so a resumed run starts it anew. Add run.keep({name}={name})")
+
+
+def _is_frozen(thing: Any) -> bool:
+    """A teacher or a reference model is read anew from its files."""
+    return bool(getattr(thing, "source", None)) and not any(weight.requires_grad for weight in thing.parameters())
 
 
 def _state_of(thing: Any) -> Any:

@@ -16,14 +16,13 @@ def check_tensorboard() -> None:
 
 
 class Metrics:
-    def __init__(self, path: Path, tensorboard: bool, next_step: int, suffix: str = "") -> None:
-        """`suffix` ends the name of TensorBoard's file."""
+    def __init__(self, path: Path, tensorboard: bool, next_step: int) -> None:
         self.path = path
         self.board = None
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self.board = SummaryWriter(str(path.parent / "tensorboard"), purge_step=next_step, filename_suffix=suffix)
+            self.board = SummaryWriter(str(path.parent / "tensorboard"), purge_step=next_step)
 
     def write(self, row: dict[str, float]) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in row.items()}  # JSON has no NaN

@@ -14,14 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-import model_t5
-from common import orthogonal, parts, sharding
-from common.lora import lora
-from common.orthogonal import orthogonalize  # noqa: F401  (released under this path)
+from common import orthogonal, sharding
+from common.console import UserError
 from common.settings import OptimizerSettings
 from common.sharding import local, share, whole
-from model import MoE
-from model_vision import Projector
+from model import Model
 
 Group = dict[str, Any]  # params, rule, lr, ratio, betas, weight_decay, exact, experts; in `step_if` also finite
 State = dict[str, Tensor]  # what an optimizer remembers about one parameter
@@ -162,30 +159,22 @@ class TorchOptimizer(Optimizer):
         self.inner.step()
 
 
-def _roles(model: Any) -> dict[Tensor, str]:
+def is_linear(layer: nn.Module) -> bool:
+    """torch's Linear, what LoRA puts in its place, or GPT-2's Conv1D."""
+    return hasattr(layer, "in_features") or type(layer).__name__ == "Conv1D"
+
+
+def _roles(model: Model) -> dict[Tensor, str]:
     """What a parameter is follows from the module that holds it, and never from its name. Most have no role."""
     roles: dict[Tensor, str] = {}
-    for block in sharding.blocks(model):
-        for layer in block.modules():
-            if isinstance(layer, nn.Linear | lora.Frozen) or parts.is_transposed(layer):
-                roles |= {param: "block matrix" for param in layer.parameters() if param.ndim == 2}
-    # A tied embedding learns as the head does. So does a critic's, which has no head.
-    as_head = set((model.embedding if hasattr(model, "is_critic") else parts.head(model)).parameters())
+    for block in model.blocks():
+        for layer in filter(is_linear, block.modules()):
+            roles |= {param: "block matrix" for param in layer.parameters() if param.ndim == 2}
+    as_head = set(model.head.parameters())  # a tied embedding learns as the head does
     for module in model.modules():
-        if isinstance(module, nn.Embedding | lora.TokenRows):
+        if isinstance(module, nn.Embedding) or module is model.embedding:
             roles |= {param: "table" for param in module.parameters() if param not in as_head}
-    for module in model.modules():
-        if isinstance(module, MoE):
-            roles |= dict.fromkeys(module.gate.parameters(), "router")
-        elif isinstance(module, Projector):
-            roles |= dict.fromkeys(module.parameters(), "projector")
-        elif isinstance(module, model_t5.T5):
-            roles[module.shared.weight] = "table"
-        elif isinstance(module, model_t5.Attention):
-            roles[module.q.weight] = "query"
-            if hasattr(module, "relative_attention_bias"):
-                roles[module.relative_attention_bias.weight] = "position bias"
-    return roles
+    return roles | model.parameter_roles()
 
 
 def describe_groups(optimizer: Any, model: nn.Module) -> str:
@@ -200,11 +189,12 @@ def describe_groups(optimizer: Any, model: nn.Module) -> str:
 
 
 def make_optimizer(model: Any, cfg: OptimizerSettings, fine_tuning: bool = False) -> Optimizer:
+    if cfg.optimizer not in RULES:
+        raise UserError(f"optimizer must be {' or '.join(RULES)}, not {cfg.optimizer!r}")
     default = DEFAULTS[cfg.optimizer]
     lr = default.lr * (512 / max(64, model.config.dim)) ** default.width_exponent
     if fine_tuning:  # trained weights bear a tenth of the rate; LoRA's best rate hardly depends on the width
-        adapted = bool(lora.parameters(model))
-        lr = max(default.lr / 3, lr / 3) if adapted else lr / 10
+        lr = max(default.lr / 3, lr / 3) if model.adapter else lr / 10
     default = default._replace(
         lr=lr * cfg.LR_SHARE, embedding_lr_ratio=1.0 if fine_tuning else default.embedding_lr_ratio
     )

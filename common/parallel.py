@@ -38,7 +38,7 @@ class World:
     control: Any = None  # a CPU group for small agreements. It has no practical time limit
     sharding: Sharding | None = None
     check_model: bool = True
-    switched_off: set[str] = field(default_factory=set)  # the shortcuts that failed the model check
+    switched_off: set[str] = field(default_factory=set)  # what the model check found to be inexact, such as packing
     has_idle_parameters: bool = False  # the model check found some that get no gradient, for which DDP must not wait
     cuda_graphs: bool = False
 
@@ -111,11 +111,11 @@ class World:
 
 
 @contextmanager
-def start(cfg: DeviceSettings) -> Iterator[World]:
-    scale = cfg if isinstance(cfg, ScaleSettings) else ScaleSettings()
-    world = _imagine(scale) if scale.dry_run else _join(cfg, scale)
-    world.check_model, world.cuda_graphs = cfg.check_model, cfg.cuda_graphs
-    if scale.zero_stage:
+def start(cfg: DeviceSettings, scale: ScaleSettings | None = None) -> Iterator[World]:
+    """Join the other processes. Only training gives `scale`."""
+    world = _imagine(scale) if scale and scale.dry_run else _join(cfg, scale or ScaleSettings())
+    world.check_model, world.cuda_graphs = cfg.check_model, bool(scale and scale.cuda_graphs)
+    if scale and scale.zero_stage:
         world.sharding = Sharding(scale.zero_stage, scale.offload, world.device, world.dtype)
     try:
         yield world
@@ -125,7 +125,7 @@ def start(cfg: DeviceSettings) -> Iterator[World]:
     except Exception as error:
         console.log_error(getattr(cfg, "out_dir", None), world.rank, error)
         if devices.out_of_memory(error):
-            advice = OUT_OF_MEMORY if scale is cfg else "Lower the batch size or seq_len, or use half precision"
+            advice = OUT_OF_MEMORY if scale else "Lower the batch size or seq_len, or use half precision"
             raise UserError(f"rank {world.rank} ran out of memory on {world.device}. {advice}") from error
         raise
     _leave(world)
@@ -227,13 +227,11 @@ def _compile_blocks(model: Any) -> nn.Module:
 
         def forward(*args: Any, **options: Any) -> Any:
             is_packed = any(getattr(argument, "spans", None) for argument in args)
-            if model.training and not is_packed:
-                return compiled(*args, **options)
-            return eager(*args, **options)
+            return (compiled if model.training and not is_packed else eager)(*args, **options)
 
         return forward
 
-    for block in sharding.blocks(model):
+    for block in model.blocks():
         block.forward = when_training(block)
     return model
 
@@ -246,7 +244,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         with torch.no_grad():
             model.eval()
             yield
-    finally:  # a run may go on after running out of memory
+    finally:
         model.train(training)
     sharding.release(model)
 

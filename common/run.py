@@ -1,7 +1,7 @@
 """A training run's bookkeeping: it counts steps, logs, saves, resumes and stops. It never computes a loss."""
 
 import copy
-import itertools
+import gc
 import math
 import os
 import signal
@@ -17,21 +17,45 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from common import checkpoint, console, files, hf, kept, metrics, outcome, retry
+from common import checkpoint, cli, console, devices, files, hf, kept, metrics, outcome, parallel
 from common.batching import stable_hash
-from common.chat import chat
-from common.chat.packing import PackSettings
+from common.build import Plan
 from common.checkpoint import Learner
 from common.console import SharedError, UserError, counted, notice, say
-from common.lora import adapters, lora
 from common.optim import Optimizer, describe_groups
 from common.outcome import badness
-from common.plan import Plan
+from common.parallel import World
 from common.run_folder import RunFolder
+from common.settings import RunSettings
+from common.stored import ADAPTER_CONFIG, is_adapter
 
 MAX_BAD_STEPS = 5  # steps in a row without a finite loss or gradient, after which a run stops
 _MAX_UNREAD_STEPS = 100  # steps whose metrics may stay on the device before they are read
-T = TypeVar("T")
+IN_ROLLOUTS = "while sampling rollouts"  # a note on an error
+S = TypeVar("S", bound=RunSettings)
+
+
+class _TooLarge(Exception):
+    """The device ran out of memory. The argument holds the settings with which the run can go on."""
+
+
+def launch(main: Callable[[S, World], None], settings: type[S]) -> None:
+    """Run a training script."""
+    cli.launch(lambda cfg: start(main, cfg), settings)
+
+
+def start(main: Callable[[S, World], None], cfg: S) -> None:
+    """Join the other processes and call `main`. If memory runs out, call it again with half the micro-batch."""
+    with parallel.start(cfg, cfg) as world:
+        while True:
+            try:
+                return main(cfg, world)
+            except _TooLarge as error:
+                (smaller,) = error.args
+            gc.collect()  # only here, outside `except`, has the traceback let go of the failed pass's tensors
+            flags = " and ".join(f"{name}={value}" for name, value in smaller.items())
+            notice(f"{world.device} ran out of memory, so the run goes on with {flags}")
+            cfg = cfg.updated(**smaller, overwrite=False, given=cfg.given | smaller.keys())
 
 
 class Run:
@@ -53,6 +77,7 @@ class Run:
         self.model, self.scaler, self.policy, self.critic = model, scaler, Learner(model, optimizer), critic
         self.folder = RunFolder(self.cfg.out_dir, self.cfg.final_folder)
         self.step, self.tokens, self.seconds = 0, 0, 0.0
+        self._taken = self._examples = 0  # examples so far, with and without those of the step under way
         self.total_steps = plan.total_steps
         self._sums: dict[str, list[Tensor]] = {}
         self._figures: dict[str, Any] = {}
@@ -84,6 +109,9 @@ class Run:
                 self._finish_early()
             if isinstance(error, SharedError) and self.step:
                 self._save_after_error()
+            if error and devices.out_of_memory(error) and (smaller := self._smaller(error)):
+                self._save_before_step()
+                raise _TooLarge(smaller) from None
             if isinstance(error, UserError) and self.world.is_main:
                 console.log.write(f"error: {error}")
 
@@ -115,6 +143,23 @@ class Run:
         self._save_within_step()
         self._finish()
 
+    def _smaller(self, error: BaseException) -> dict[str, int]:
+        """Several processes cannot go on after an error, since the others wait inside a collective call."""
+        if self.world.size > 1 or self.world.sharding:
+            return {}
+        cfg, rows = self.cfg, self.cfg.batch_size * (self.plan.group_size or 1)
+        sizes = {"micro_batch_size": (min(rows, cfg.micro_batch_size or rows), 1)}
+        if self.plan.packs:
+            sizes = {"micro_batch_tokens": (min(rows * self.data.longest, cfg.micro_batch_tokens), 16)}
+        if IN_ROLLOUTS in getattr(error, "__notes__", ()):
+            sizes = {"rollout_batch_size": (min(rows, cfg.rollout_batch_size), self.plan.group_size)}
+        return {name: max(least, size // 2) for name, (size, least) in sizes.items() if size > least}
+
+    def _save_before_step(self) -> None:
+        """If a weight has moved in this step already, the run goes back to its last checkpoint instead."""
+        if self._in_step and not any(name.endswith("grad_norm") for name in self._figures):
+            self._save_within_step()
+
     def _save_after_error(self) -> None:
         self._save_within_step()
         notice(f"the run is saved at step {self._saved_step}, and the same command goes on from there")
@@ -133,8 +178,14 @@ class Run:
                 os.write(2, b"\nstopping: the step ends first, and the run is saved\n")  # `print` is not re-entrant
         self._signal = number
 
-    def add(self, **figures: Tensor) -> None:
-        """Log metrics that, like gradients, are summed over micro-batches and averaged over processes."""
+    def take(self, count: int) -> range:
+        """The places of the next `count` examples in the endless row of epochs. No place is ever taken twice."""
+        self._taken += count
+        return range(self._taken - count, self._taken)
+
+    def add(self, tokens: int = 0, **figures: Tensor) -> None:
+        """Count a micro-batch's tokens, and log metrics that add up as gradients do."""
+        self._new_tokens += tokens
         for name, value in figures.items():
             # The copy is done when the gradient's norm is, so reading it never waits for the optimizer.
             self._sums.setdefault(name, []).append(value.detach().to("cpu", non_blocking=value.is_cuda))
@@ -146,9 +197,6 @@ class Run:
         kept.check(things)
         self._kept |= things
 
-    def count(self, tokens: int) -> None:
-        self._new_tokens += tokens
-
     def record(self, **figures: float) -> None:
         """Log metrics of the whole step, which are the same in every process."""
         for name, value in figures.items():
@@ -158,32 +206,9 @@ class Run:
 
     def baseline(self, validate: Callable[[], dict[str, float]]) -> None:
         """Say where a model that was trained before stands on the validation data."""
-        if self.cfg.init_from and not self._resume and not self.finished and (figures := self.retry(validate)):
+        if self.cfg.init_from and not self._resume and not self.finished and (figures := validate()):
             say("before training: " + "  ".join(f"{name} {value:.4f}" for name, value in figures.items()))
             self._validations.add(0, figures)
-
-    def retry(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Call `work`, which lays out micro-batches and may add up their gradients, but moves no weight.
-
-        If the device runs out of memory, what it did is undone, and it is repeated with half the micro-batch.
-        """
-        sums = {name: list(values) for name, values in self._sums.items()}
-        tokens = self._new_tokens
-        attempts = itertools.count()
-
-        def attempt() -> T:
-            if next(attempts):
-                self._sums = {name: list(values) for name, values in sums.items()}
-                self._new_tokens = tokens
-                for learner in filter(None, (self.policy, self.critic)):
-                    learner.model.zero_grad()
-                self._seed_dropout()
-            return work(*arguments)
-
-        if isinstance(self.cfg, PackSettings):
-            largest = self.plan.micro_batch_tokens()
-            return retry.halving(attempt, self.cfg, "micro_batch_tokens", self.world, largest, min(largest, 16))
-        return retry.halving(attempt, self.cfg, "micro_batch_size", self.world, self.cfg.batch_size)
 
     def _seed_dropout(self) -> None:
         # torch.manual_seed also serves every kind of GPU, which takes 2% of a small model's step on a CPU.
@@ -220,26 +245,25 @@ class Run:
 
     def _finish(self) -> None:
         self._await_save()
-        merges = bool(self.cfg.merge) or not lora.attached(self.model)
+        merges = bool(self.cfg.merge) or not self.model.adapter
         with self._on_main(self.folder.new_model(_marker(merges))) as draft:
             self._write_model(draft, merges)
             if self.critic and merges:
                 self.critic.model.save(draft and draft / "critic", self.plan.saved_dtype)
-        if merges and self.world.broadcast(adapters.is_in(self.folder.best)):
+        if merges and self.world.broadcast(is_adapter(self.folder.best)):
             self._merge_best()
         if self.world.is_main:
             self.folder.mark_finished()
             self._say_outcome()
 
     def _say_outcome(self) -> None:
-        best, tokenizer = self.folder.best_score(), self.data.tokenizer
+        best = self.folder.best_score()
         say(f"finished {counted(self.step, 'step')} in {self.seconds:.1f} s: {self.folder.final}")
         model = self.folder.best if badness(best) < badness(self._validations.last) else self.folder.final
-        is_chat = self.stage != "seq2seq" and tokenizer.kind != "none" and bool(chat.of_model(tokenizer))
         can_compare = bool(self.cfg.init_from) and self._validates
         lines = self._validations.summary(self.folder.best, best)
         configs = self.cfg.config_files if getattr(self.cfg, "tools", None) else []
-        say("\n".join(lines + outcome.next_commands(model, is_chat, can_compare, configs)))
+        say("\n".join(lines + outcome.next_commands(model, self.plan.chats, can_compare, configs)))
 
     def _write_model(self, folder: Path | None, whole: bool) -> None:
         if whole:
@@ -250,7 +274,7 @@ class Run:
     def _merge_best(self) -> None:
         """While a LoRA run goes on, its best model is only an adapter."""
         last = {weight: weight.detach().clone() for weight in self.model.parameters() if weight.requires_grad}
-        lora.load_adapter(self.model, adapters.Adapter(self.folder.best))
+        self.model.adapter.load(self.folder.best)
         hf.load_projector(self.model, self.folder.best)
         score = files.read_json(self.folder.best / "score.json")
         self.world.barrier()
@@ -264,6 +288,10 @@ class Run:
             state = checkpoint.load(self._resume, self.policy, self.critic, self._kept)
             self.step, self.tokens, self.seconds = state["step"], state["tokens"], state["seconds"]
             self._saved_step, self._saved_seconds = self.step, self.seconds
+            self._taken = self._examples = state.get("examples", self.step * self.cfg.batch_size)
+            vars(self.model.config).update(state.get("config", {}))
+            is_branch = self._resume != self.folder.checkpoint(self.step)  # a new run, which may compute otherwise
+            hf.check_code(self.model, self._resume, self.cfg.allow_changed_code or is_branch)
             ended = state["ended_minutes"] == self.cfg.max_minutes
             self._validations = outcome.Validations(**state.get("validations", {}))
             if state["scaler"]:
@@ -280,7 +308,8 @@ class Run:
             with self.folder.new_tensorboard_log():
                 self._metrics = metrics.Metrics(self.folder.metrics, self.cfg.tensorboard, self.step + 1)
             self._cleanup.callback(self._metrics.close)
-        for number in (signal.SIGINT, signal.SIGTERM):
+        hangups = [signal.SIGHUP] if os.name != "nt" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
+        for number in (signal.SIGINT, signal.SIGTERM, *hangups):  # under nohup, a closed terminal stops nothing
             self._cleanup.callback(signal.signal, number, signal.signal(number, self._on_signal))
         self._started, self._logged = time.perf_counter() - self.seconds, (self.tokens, self.seconds)
 
@@ -301,6 +330,7 @@ class Run:
         clock = time.perf_counter() - self._started if self.world.is_main else 0.0
         stopping, self.seconds, tokens = self.world.sum([stop, clock, self._new_tokens])
         self.tokens += int(tokens)
+        self._examples = self._taken
         overdue = 0 < 60 * self.cfg.save_minutes <= self.seconds - self._saved_seconds
         wanted = stopping or overdue or self.due(self.cfg.save_every) or self.step in self.cfg.keep_steps
         can_wait = isinstance(self._figures.get("grad_norm"), Tensor) and len(self._unread) < _MAX_UNREAD_STEPS
@@ -349,15 +379,18 @@ class Run:
         if self._is_logged(row):
             speed = (self.tokens - self._logged[0]) / (self.seconds - self._logged[1])
             self._logged = (self.tokens, self.seconds)
-            self._metrics.write(row | self.plan.utilisation(speed) | {"tokens_per_second": speed})
+            peak = self.cfg.peak_tflops or devices.peak_tflops(self.world.device)
+            if peak and self.plan.flops_per_token:  # the fraction of the GPUs' half-precision peak
+                row = row | {"mfu": self.plan.flops_per_token * speed / (1e12 * peak * self.world.size)}
+            self._metrics.write(row | {"tokens_per_second": speed})
         if self.cfg.report:
             epochs = self.cfg.batch_size / len(self.data)
-            course = {"total_steps": self.total_steps, "epoch": self.step * epochs}
+            course = {"total_steps": self.total_steps, "epoch": self._examples / len(self.data)}
             asked = self.cfg.epochs if self.total_steps > self.cfg.min_steps else None
             self.cfg.report(row | course | {"total_epochs": asked or self.total_steps * epochs})
 
     def _check_finite(self, row: dict[str, float]) -> None:
-        step, loss = row["step"], row["loss"] + row.get("value_loss", 0)
+        step, loss = row["step"], sum(row.get(name, 0) for name in ("loss", "sampled_loss", "value_loss"))
         norm = math.hypot(row["grad_norm"], row.get("critic_grad_norm", 0))
         # Under fp16 an overflow is normal, as long as the scale can still fall.
         if math.isfinite(loss) and (math.isfinite(norm) or (self.scaler.is_enabled() and self.scaler.get_scale() >= 1)):
@@ -365,7 +398,8 @@ class Run:
         else:
             self._bad_steps += 1
             notice(f"warning: step {step} is skipped: loss {loss:.4g}, gradient norm {norm:.4g}")
-        if self._bad_steps >= MAX_BAD_STEPS or not math.isfinite(row.get("val_loss", 0)):
+        limit = 2 if step == self.total_steps else MAX_BAD_STEPS  # at the end, no later step can clear the doubt
+        if self._bad_steps >= limit or not math.isfinite(row.get("val_loss", 0)):
             kept = f"{self.folder.checkpoint(self._saved_step)} is intact" if self._saved_step else "nothing is saved"
             raise UserError(f"the loss or gradient is no longer finite at step {step}, and {kept}. Lower lr")
 
@@ -375,7 +409,7 @@ class Run:
 
     def _save_best(self, row: dict[str, float]) -> None:
         scores = {name: value for name, value in row.items() if name.startswith("val_")}
-        self._write_best({"step": self.step} | scores, whole=not lora.attached(self.model))
+        self._write_best({"step": self.step} | scores, whole=not self.model.adapter)
         self._best = badness(row)
 
     def _write_best(self, score: dict[str, Any], whole: bool) -> None:
@@ -390,6 +424,9 @@ class Run:
         """Write a checkpoint. The tensors are written at once; checksums, syncing and pruning may run in a thread."""
         self._await_save()
         state: dict[str, Any] = {"step": self.step, "tokens": self.tokens, "seconds": self.seconds}
+        state["examples"] = self._examples
+        now, planned = vars(self.model.config), vars(self.plan.config)
+        state["config"] = {name: now[name] for name in now if now[name] != planned.get(name)}  # what the loop changed
         state["scaler"] = self.scaler.state_dict()
         state["ended_minutes"] = self.cfg.max_minutes if self.step == self.total_steps else 0
         state["run"] = self.folder.record
@@ -418,7 +455,7 @@ def _seal(draft: Path, state: dict[str, Any], moving_in: ExitStack) -> None:
 
 
 def _marker(whole: bool) -> str:
-    return "config.json" if whole else adapters.CONFIG
+    return "config.json" if whole else ADAPTER_CONFIG
 
 
 def _stopping_advice() -> str:

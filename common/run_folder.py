@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from common import checkpoint, console, experiment, files, manifest, source
+from common import checkpoint, console, experiment, files, hf, manifest, source
+from common.build import Plan
 from common.console import UserError, notice, say
 from common.experiment import OVERWRITE, Record
-from common.plan import Plan
 from common.settings import ROOT, RunSettings
 from common.upgrade import upgrade
 
@@ -157,6 +157,8 @@ class RunFolder:
                 yield None, True
                 return
             resume = self._resume_point() if old else None
+            if resume:
+                hf.check_code(None, resume, cfg.allow_changed_code)
             at_risk = self.manifest.files() + self._results()
             if old:  # its copies of the code stay
                 at_risk = [path for path in at_risk if self.source not in path.parents]

@@ -1,29 +1,33 @@
 """Generating text, token by token, with a KV cache."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from tokenizers.decoders import DecodeStream
-from torch import Tensor
+from torch import Tensor, nn
 
 from common import sharding
-from common.chat.chat import Chat
-from common.chat.conversations import Conversation, opening, user_turn
 from common.console import say
-from common.decoding import Texts, next_logits  # noqa: F401  (released under this path)
 from common.devices import to_device
 from common.finding import valid_text
+from common.model_check import CACHE, PADDED_PROMPTS
 from common.parallel import World, evaluating
 from common.settings import SamplingSettings
 from common.tokenizer import Tokenizer
-from model import KVCache, Transformer
-from model_t5 import T5
+from model import KVCache, Model
 
 # Takes a sample's number and its reply, and returns the tokens that follow the reply, if any.
 Respond = Callable[[int, list[int]], list[int]]
 _GPU_BURST = 8  # tokens that a GPU writes before the host waits for them, and looks for stop tokens
+
+
+WIDE_CPU = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# Up to this many rows are left to BLAS, because MKL is fast for them on Intel's CPUs.
+BLAS_ROWS = 2 if "Intel" in torch.cpu.get_capabilities().get("cpu_name", "") else 0
 
 
 def penalise(logits: Tensor, seen: Tensor, cfg: SamplingSettings) -> Tensor:
@@ -51,6 +55,69 @@ def pick(logits: Tensor, seen: Tensor, cfg: SamplingSettings, generator: torch.G
     return (choice if ids is None else ids.gather(1, choice))[:, 0]
 
 
+def next_logits(model: Any, tokens: Tensor, cache: Any) -> Tensor:
+    """The logits (B, V) after all of `tokens` (B, T), a prefix of which may already be in the cache."""
+    off = model.switched_off
+    padded = cache.padding is not None
+    if CACHE not in off and not (padded and PADDED_PROMPTS in off):
+        return model(tokens[:, cache.length :], cache=cache)[:, -1].float()
+    if model.config.has_encoder:
+        sources = cache.sources.repeat_interleave(len(tokens) // len(cache.sources), dim=0)  # one for each beam
+        return model(tokens, sources=sources)[:, -1].float()
+    # The plain pass. Padding moves to the right, where no token sees it.
+    gaps = [0] * len(tokens) if cache.padding is None else cache.padding.flatten().tolist()
+    if sharding.of(model):  # all processes must make equally many calls
+        rows = torch.stack([row.roll(-gap) for row, gap in zip(tokens, gaps, strict=True)])
+        return torch.stack([logits[-1 - gap] for logits, gap in zip(model(rows), gaps, strict=True)]).float()
+    last_logits = [model(row[None, gap:])[0, -1].clone() for row, gap in zip(tokens, gaps, strict=True)]
+    return torch.stack(last_logits).float()
+
+
+class Texts:
+    """Rows of tokens that all end in the same column, since the shorter prompts are padded on the left."""
+
+    def __init__(self, model: Any, prompts: list[list[int]], cache: KVCache, device: torch.device) -> None:
+        self.model, self.cache, self.device, self.context = model, cache, device, model.config.seq_len
+        width = max(map(len, prompts))
+        # Padding repeats a row's first token, and so adds none to the repetition penalty.
+        padded = [prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts]
+        self.tokens = to_device(torch.tensor(padded), device)  # (B, T)
+        self._padding = torch.tensor([[width - len(prompt)] for prompt in prompts])
+        # Inference mode is faster, but FSDP cannot run in it, and autocast would recast every weight for each token.
+        casts = torch.is_autocast_enabled(device.type) and any(p.dtype == torch.float32 for p in model.parameters())
+        self._inference = not (casts or sharding.of(model))
+        self._start_at(max(0, width - self.context))
+        if cache.tokens is not None and len(prompts) == 1:
+            cache.length = len(os.path.commonprefix([cache.tokens[0].tolist(), prompts[0][self._first : -1]]))
+
+    def _start_at(self, first: int) -> None:
+        """From now on the model sees the tokens from this column on."""
+        self._first, self.cache.length = first, 0
+        padding = (self._padding - first).clamp(min=0)
+        self.cache.padding = to_device(padding, self.device) if padding.any() else None
+
+    def logits(self, impossible: Tensor) -> Tensor:
+        """The logits (B, V) of each row's next token. The ids in `impossible` get minus infinity."""
+        if self.tokens.size(1) - self._first > self.context:  # the model has never seen a longer text
+            self._start_at(self.tokens.size(1) - max(1, self.context // 2))
+        seen = self.tokens[:, self._first :]
+        with torch.inference_mode(self._inference), torch.no_grad():
+            logits = next_logits(self.model, seen, self.cache)
+            self.cache.tokens = seen
+            return logits.index_fill_(1, impossible, -torch.inf)
+
+    def append(self, tokens: Tensor) -> None:
+        self.tokens = torch.cat([self.tokens, tokens], dim=1)
+
+    def select(self, rows: Tensor) -> Tensor:
+        """Keep these rows, of which some may be copies. Returns their numbers on the device."""
+        self._padding = self._padding[rows]
+        rows = to_device(rows, self.device)
+        self.tokens = self.tokens[rows]
+        self.cache.select(rows)
+        return rows
+
+
 @contextmanager
 def _frozen_as_trainable(model: Any) -> Iterator[None]:
     """Autocast caches only weights that require a gradient, and would cast the frozen ones again at every token."""
@@ -68,7 +135,7 @@ def _frozen_as_trainable(model: Any) -> Iterator[None]:
 
 @torch.no_grad()
 def generate(
-    model: Transformer | T5,
+    model: Model,
     tokenizer: Tokenizer,
     prompts: list[list[int]],
     cfg: SamplingSettings,
@@ -104,7 +171,7 @@ def generate(
         logits = texts.logits(unassigned)  # (B, V)
         # The rows fan out once each prompt has been read, and thin out when a quarter of them has stopped.
         kept = [row for row, sample in enumerate(samples) if sample in replies] or [0]
-        if len(logits) < len(samples) or (len(kept) <= 0.75 * len(samples) and not texts.has_fixed_shapes):
+        if len(logits) < len(samples) or len(kept) <= 0.75 * len(samples):
             logits = logits[texts.select(torch.tensor(kept) // (len(samples) // len(logits)))]
             samples[:] = [samples[row] for row in kept]
         chosen = pick(logits, texts.tokens, cfg, generator)[:, None]
@@ -133,14 +200,9 @@ def generate(
                     del replies[sample]
 
 
-def encode_prompt(
-    tokenizer: Tokenizer, text: str, chat: Chat | None = None, system: str | None = None, images: Sequence[str] = ()
-) -> list[int]:
-    """With a chat format, the text is the user's turn. Without one, an empty text starts a new document."""
-    valid_text(text + (system or ""), "the prompt")
-    if chat:
-        return chat.prompt(Conversation([*opening(system), user_turn(text, images)]))
-    return tokenizer.prefix + tokenizer.encode(text) or [tokenizer.eos_id]
+def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
+    """An empty text starts a new document."""
+    return tokenizer.prefix + tokenizer.encode(valid_text(text, "the prompt")) or [tokenizer.eos_id]
 
 
 def stream_text(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int | None]) -> Iterator[str]:
@@ -167,7 +229,7 @@ class Completion(NamedTuple):
 
 
 def complete(
-    model: Transformer | T5,
+    model: Model,
     tokenizer: Tokenizer,
     prompts: list[list[int]],
     cfg: SamplingSettings,
@@ -186,18 +248,36 @@ def complete(
     return completions
 
 
-class Samples:
-    """Prompts that are completed during training. They are encoded ahead, so that a bad one fails early."""
+def show_samples(model: Model, prompts: dict[str, list[int]], tokenizer: Tokenizer, cfg: Any, world: World) -> None:
+    """During training. `prompts` has the text to show for each, and its ids."""
+    if prompts and (world.is_main or world.sharding):
+        generator = torch.Generator(world.device).manual_seed(0)  # training's random numbers stay as they are
+        with evaluating(model), world.autocast():
+            completions = complete(model, tokenizer, list(prompts.values()), cfg, generator)
+        for prompt, completion in zip(prompts, completions, strict=True):
+            say(f"--- sample ---\n{prompt}{completion.text}\n---")
 
-    def __init__(self, texts: list[str], tokenizer: Tokenizer, chat: Chat | None = None) -> None:
-        self.tokenizer = tokenizer
-        self.shown = [f"> {text}\n" if chat else text for text in texts]
-        self.prompts = [encode_prompt(tokenizer, text, chat) for text in texts]
 
-    def show(self, model: Transformer, cfg: SamplingSettings, world: World) -> None:
-        if self.prompts and (world.is_main or world.sharding):
-            generator = torch.Generator(world.device).manual_seed(0)  # training's random numbers stay as they are
-            with evaluating(model), world.autocast():
-                completions = complete(model, self.tokenizer, self.prompts, cfg, generator)
-            for prompt, completion in zip(self.shown, completions, strict=True):
-                say(f"--- sample ---\n{prompt}{completion.text}\n---")
+class FewRowsLinear(nn.Linear):
+    """BLAS is slow on the few rows of decoding, where it spends its time on repacking the weight."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, width, height = self.weight, self.in_features, self.out_features
+        few_rows = torch.is_inference_mode_enabled() and BLAS_ROWS * width < x.numel() <= 64 * width
+        if not few_rows or height % 32 or not x.is_cpu or weight.dtype != torch.float32:
+            return F.linear(x, weight, self.bias)
+        rows = x.reshape(-1, width).contiguous()
+        if len(rows) > 1 and WIDE_CPU:  # with the operands swapped, oneDNN repacks the rows instead
+            y = torch.ops.mkldnn._linear_pointwise(weight, rows, None, "none", [], "").T.contiguous()
+        else:  # a batch of small slabs stays in the cache
+            slabs = weight.view(-1, 32, width)
+            y = torch.bmm(rows.expand(len(slabs), -1, -1), slabs.mT).transpose(0, 1)
+        y = y.reshape(*x.shape[:-1], height)
+        return y if self.bias is None else y.add_(self.bias)
+
+
+def use_few_row_matmuls(model: nn.Module) -> None:
+    """Only torch's own Linear is swapped, and it differs only in inference mode."""
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = FewRowsLinear

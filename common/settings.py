@@ -12,12 +12,12 @@ import codecs
 import copy
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import FrozenInstanceError, dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-from common.console import UserError
+from common.console import UserError, notice
 
 ROOT = Path(__file__).resolve().parent.parent
 # The largest sizes, by the name of a setting or of a field in a model's config. Each is far above any real run.
@@ -55,6 +55,7 @@ def check_size(name: str, value: object, label: str) -> None:
 class BaseSettings:
     config_files: list[Path] = field(default_factory=list, init=False, repr=False)
     given: set[str] = field(default_factory=set, init=False, repr=False)  # not left to their defaults
+    flags: set[str] = field(default_factory=set, init=False, repr=False)  # given on the command line
 
     def __post_init__(self) -> None:
         """Cross-check values, and `derive` others. It runs after all overrides; call `super()` first."""
@@ -73,6 +74,13 @@ class BaseSettings:
         changed = copy.copy(self)
         vars(changed).update(changes)
         return changed
+
+    def pass_over(self, names: Iterable[str], reason: str) -> None:
+        """These settings cannot be honoured. A recipe's are not used, and one that the user has typed is refused."""
+        for name in filter(self.values().get, names):
+            if name in self.flags:
+                raise UserError(f"--{name}={getattr(self, name)} cannot be honoured, because {reason}. Leave it out")
+            notice(f"{name}={getattr(self, name)} is not used, because {reason}")
 
     def values(self) -> dict[str, Any]:
         return {one.name: getattr(self, one.name) for one in fields(self) if one.init}
@@ -143,9 +151,8 @@ class DeviceSettings(BaseSettings):
     device: str = "auto"  # cuda, cuda:N, mps or cpu; auto: the first of these that works
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # matmul precision; auto: by the hardware
     threads: int | None = None  # CPU threads of each process; None: the cores divided among the processes
-    check_model: bool = True  # at start-up, try every fast path against the plain model, and drop those that differ
+    check_model: bool = True  # at start-up, look for slips in an edited model, and try packing and the KV cache
     allow_changed_code: bool = False  # resume, score or sample even if the code computes otherwise than it did
-    cuda_graphs: bool = False  # replay decoding and compiled training steps as CUDA graphs; never run on a real GPU
 
     LIMITS: ClassVar[dict] = {"threads": (1, 4096)}
 
@@ -155,6 +162,7 @@ class ScaleSettings(DeviceSettings):
     zero_stage: int = 0  # shard across processes: 1 the optimizer state, 2 also gradients, 3 also weights
     # keep in CPU memory what zero_stage shards, or with quantize the embedding and saved activations
     offload: bool = False
+    cuda_graphs: bool = False  # replay compiled training steps as CUDA graphs; never run on a real GPU
     dry_run: bool = False  # print sizes, steps, schedule and memory, without training or allocating the model
     device_memory: float | None = None  # plan for this many GB instead of the device's own memory
     world_size: int | None = None  # with dry_run: the number of processes to plan for
@@ -298,7 +306,7 @@ class RunSettings(SamplingSettings, ScaleSettings, LoraSettings, ScheduleSetting
     eval_every: int = 250  # steps between validations and samples; 0: only the last step
     patience: int | None = None  # stop, and save, after this many validations without a new best
     save_every: int = 250  # steps between checkpoints; 0: only the last step
-    save_minutes: float = 0.0  # also save whenever this long has passed since the last checkpoint; 0: never
+    save_minutes: float = 10.0  # also save whenever this long has passed since the last checkpoint; 0: never
     keep_last: int = 2  # checkpoints to keep; 0: all
     keep_steps: list[int] = field(default_factory=list)  # save a checkpoint at these steps, and never remove it
     check_disk: bool = True  # refuse to start without room for the checkpoints and the model

@@ -16,11 +16,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-import model_t5
-from model import Block
-
-BLOCKS = (Block, model_t5.Block)
-
 
 @dataclass
 class Sharding:
@@ -31,7 +26,7 @@ class Sharding:
 
     def apply(self, model: Any) -> None:
         """One group for each block, and one for the rest, which keeps tied embeddings one parameter."""
-        for module in [*blocks(model), model]:
+        for module in [*model.blocks(), model]:
             if not hasattr(module, "reshard"):
                 self._shard(module)
         model.sharding = self
@@ -41,7 +36,7 @@ class Sharding:
         """Shard each block as soon as it is made, so that no process ever holds a whole new model."""
 
         def on_registration(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-            if isinstance(module, BLOCKS):
+            if module and hasattr(module, "is_block"):
                 self._shard(module)
 
         with nn.modules.module.register_module_module_registration_hook(on_registration):
@@ -56,19 +51,11 @@ class Sharding:
             module,
             mesh=dist.init_device_mesh(self.device.type, (dist.get_world_size(),)),
             # The outer group is needed again at once, by the head's backward pass.
-            reshard_after_forward=self.stage == 3 and _is_block(module),
+            reshard_after_forward=self.stage == 3 and hasattr(module, "is_block"),
             # The residual stream stays in fp32, as it does under plain autocast.
             mp_policy=fsdp.MixedPrecisionPolicy(half, reduce_dtype=torch.float32, cast_forward_inputs=False),
             offload_policy=offload if self.offload else fsdp.OffloadPolicy(),
         )
-
-
-def _is_block(module: nn.Module) -> bool:
-    return isinstance(module, BLOCKS) or hasattr(module, "is_block")  # model_hf.py marks a foreign model's
-
-
-def blocks(model: nn.Module) -> list[nn.Module]:
-    return list(filter(_is_block, model.modules()))
 
 
 def of(model: nn.Module) -> Sharding | None:

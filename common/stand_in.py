@@ -1,24 +1,49 @@
-"""Making a model of any kind: new, blank, or as a small stand-in with random weights for the checks."""
+"""Models without trained weights: blank ones, and small stand-ins with random weights for the checks."""
 
 import functools
-from collections.abc import Callable, Collection, Container, Iterator
-from contextlib import contextmanager
+import hashlib
+import inspect
+import re
+from collections.abc import Callable, Container
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from model import ModelConfig, Transformer
-from model_hf import HFConfig, HFModel
-from model_t5 import T5, T5Config
-from model_vision import VisionConfig, VisionLanguageModel
+import model as model_file
+from model import ModelConfig
 
 VOCAB_SIZE = 96
+STOCK_DIGEST = "536d6157"  # of model.py as it ships. While it is stale, the checks for edits run, which costs seconds
 _CPU = torch.device("cpu")
 
 
-class _SkipInit(torch.overrides.TorchFunctionMode):
+def code_digest(path: Path) -> str:
+    """Of a source file. Comments and blank lines do not count."""
+    lines = re.sub(r"(^|\s)# .*", "", path.read_text(encoding="utf-8")).splitlines()
+    return hashlib.sha256("\n".join(line.rstrip() for line in lines if line.strip()).encode()).hexdigest()[:8]
+
+
+# model.py as it was imported. The file may change while the process runs, and a config may replace a function of it.
+DIGEST = code_digest(Path(model_file.__file__))
+_CLASSES = [one for one in vars(model_file).values() if inspect.isclass(one) and one.__module__ == model_file.__name__]
+_MEMBERS = [(owner, *item) for owner in (model_file, *_CLASSES) for item in vars(owner).items() if callable(item[1])]
+
+
+def code_in_use() -> tuple:
+    return tuple(vars(owner).get(name) for owner, name, _ in _MEMBERS)
+
+
+def is_edited(config: ModelConfig) -> bool:
+    """Whether the code of this model may differ from what flatlm ships. A T5 is always taken for edited."""
+    is_patched = code_in_use() != tuple(member for _, _, member in _MEMBERS)
+    return not config.is_foreign and (DIGEST != STOCK_DIGEST or is_patched or config.has_encoder)
+
+
+class SkipInit(torch.overrides.TorchFunctionMode):
     """Leaves out the calls that fill a parameter, but for those whose numbers are in `wanted`."""
 
     def __init__(self, wanted: Container[int] = ()) -> None:
@@ -36,56 +61,16 @@ class _SkipInit(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def new(config: Any) -> Any:
-    kinds = {T5Config: T5, VisionConfig: VisionLanguageModel, HFConfig: HFModel}
-    return kinds.get(type(config), Transformer)(config)
-
-
 def blank(config: ModelConfig) -> Any:
     """A model whose weights are still to be read. Memory that was never written to costs nothing."""
-    with _SkipInit():
-        return new(config)
+    with SkipInit():
+        return config.build()
 
 
-@contextmanager
-def without_matrices() -> Iterator[None]:
-    """Linear layers that are made within get their weights on the meta device.
-
-    Windows counts even untouched memory, and has none for a large model in float32 that is to be held in 4 bits.
-    """
-
-    def on_registration(module: nn.Module, name: str, parameter: Any) -> Any:
-        is_new_weight = isinstance(module, nn.Linear) and name == "weight" and not hasattr(module, name)
-        return nn.Parameter(parameter.to("meta")) if is_new_weight else None
-
-    with nn.modules.module.register_module_parameter_registration_hook(on_registration):
-        yield
-
-
-def allocate(model: nn.Module) -> None:
-    """Give the weights that are still on the meta device their memory."""
-    for module in model.modules():
-        for name, weight in list(module.named_parameters(recurse=False)):
-            if weight.is_meta:
-                setattr(module, name, nn.Parameter(torch.empty_like(weight, device="cpu"), weight.requires_grad))
-
-
-def initial_values(config: ModelConfig, names: Collection[str]) -> dict[str, Tensor]:
-    """Some weights of a new model, without the memory of the others. They follow from the seed alone."""
-    with torch.random.fork_rng(devices=[]):
-        with _SkipInit() as first:
-            weights = new(config).state_dict(keep_vars=True)
-        chosen = {weights[name] for name in names}
-        torch.default_generator.manual_seed(torch.initial_seed())
-        with _SkipInit({number for number, target in enumerate(first.targets) if target in chosen}):
-            weights = new(config).state_dict()
-    return {name: weights[name] for name in names}
-
-
-def narrowed(config: ModelConfig) -> ModelConfig:
+def narrowed(config: Any) -> ModelConfig:
     """The same depth and head size. Every token visits every expert, since rounding could change a router's choice."""
     changes: dict[str, Any] = {"vocab_size": VOCAB_SIZE, "hidden_dim": 64, "dropout": 0.0, "tie_embeddings": False}
-    if isinstance(config, HFConfig):  # its other widths depend on each other in unknown ways, so it loses depth
+    if config.is_foreign:  # its other widths depend on each other in unknown ways, so it loses depth
         return replace(config, **changes, n_layer=config.typical_depth())
     if config.n_experts:
         changes["n_experts"] = config.experts_per_token
@@ -110,16 +95,16 @@ def at_random(
     Matrices of one shape are overlapping views of one random tensor, so that depth costs no memory.
     """
     model = blank(config).eval()
-    parameters = list(model.parameters())
-    generator = torch.Generator().manual_seed(0)
-    if isinstance(model, T5):  # it does not scale its attention scores
+    parameters = [parameter for _, parameter in sorted(model.named_parameters())]
+    random = np.random.RandomState(0)  # NumPy never changes this stream, and saved models record what it leads to
+    if config.has_encoder:  # it does not scale its attention scores
         gain *= config.head_dim**-0.25
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     matrices = {module.weight for module in model.modules() if isinstance(module, nn.Linear)}
 
     @functools.cache
     def noise(shape: torch.Size, is_matrix: bool) -> Tensor:
-        values = torch.randn(shape.numel() + 64 * len(parameters), generator=generator)
+        values = torch.from_numpy(random.randn(shape.numel() + 64 * len(parameters))).float()
         if len(shape) < 2:
             return (1 + 0.3 * values).to(device)
         return (gain * values / shape[-1] ** 0.5).to(device, dtype if is_matrix else None)
@@ -130,3 +115,13 @@ def at_random(
             values = values * 0.7 * (config.n_layer * parameter.size(-1)) ** 0.5
         parameter.data = values.view(parameter.shape)
     return model.to(device)
+
+
+def sources(config: ModelConfig, ids: Tensor) -> Tensor:
+    """A fixed text for an encoder to read, for each row of `ids`."""
+    return torch.arange(8, device=ids.device).expand(len(ids), -1) * 37 % config.vocab_size
+
+
+def logits(model: Any, ids: Tensor) -> Tensor:
+    """Of a model of any kind."""
+    return model(ids, sources=sources(model.config, ids)) if model.config.has_encoder else model(ids)

@@ -1,5 +1,6 @@
 """A model on disk: finding it by a name, and reading its config, its tokenizer and its weights."""
 
+import functools
 import hashlib
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -8,18 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-import model_hf
-from common import files, hf_config, hub, parts, tensors
+from common import files, hf_config, hub, tensors
 from common.console import UserError, excerpt, notice
-from common.lora import adapters, nf4
-from common.lora.adapters import Adapter
 from common.tensors import Readers
 from common.tokenizer import Tokenizer
-from model import ModelConfig
-from model_hf import HFConfig
-from model_t5 import T5Config
-from model_vision import VisionConfig
 
+ADAPTER_CONFIG = "adapter_config.json"
 VISION_NAMES = ("vision_tower", "image_tokens", "feature_dim")
 
 
@@ -27,10 +22,10 @@ class Stored(NamedTuple):
     """A model on disk, before its weights are read. With an `adapter`, `folder` holds the adapter's base model."""
 
     folder: Path
-    config: ModelConfig
+    config: Any  # a ModelConfig of any kind
     tokenizer: Tokenizer
     dtype: torch.dtype  # of the stored weights
-    adapter: Adapter | None = None
+    adapter: Any = None  # common/lora/adapters.py reads it
     is_quantized: bool = False  # whether the files hold weights in 4 bits
 
     @property
@@ -64,40 +59,46 @@ class Stored(NamedTuple):
             stored |= tensors.index(self.adapter.folder, "adapter_model")
         if (self.top_folder / "vision.json").exists():
             stored |= tensors.index(self.top_folder, "projector")
-        digest = hashlib.sha256()
-        for name in sorted(stored):
-            digest.update(tensors.read(stored[name], name).flatten().view(torch.uint8).numpy().data)
-        return digest.hexdigest()[:16]
+        return _fingerprint(tuple((name, path, path.stat().st_mtime_ns) for name, path in sorted(stored.items())))
 
-    @property
-    def sampled_fingerprint(self) -> str:
-        """A hash of only a few weights, which is what run folders of format 1 recorded."""
-        stored = tensors.index(self.folder, "model")
-        names = sorted(stored)[:: max(1, len(stored) // 8)]
-        return files.digest([tensors.read(stored[name], name).flatten()[:64].tolist() for name in names])
+    def bare(self) -> "Stored":
+        """Without its adapter."""
+        return self._replace(adapter=None)
 
     def readers(self, merged: bool = True) -> Readers:
         """A reader for each weight, by its name in the model. Without `merged`, the adapter's changes are left out."""
         readers = weight_readers(self.folder, self.config) | (self.adapter.whole() if self.adapter else {})
-        if not (self.adapter and merged):
-            return readers
-        transposed = []
-        if isinstance(self.config, HFConfig):
-            with torch.device("meta"):
-                layers = parts.linear_layers(model_hf.HFModel(self.config))
-            transposed = [path for path, layer in layers.items() if parts.is_transposed(layer)]
-        return self.adapter.merged_into(readers, self.config.vocab_size, transposed)
+        return self.adapter.merged_into(readers, self.config) if self.adapter and merged else readers
 
 
-def weight_readers(folder: Path, config: ModelConfig) -> Readers:
+@functools.cache  # every checkpoint of an adapter records its base's
+def _fingerprint(stored: tuple[tuple[str, Path, int], ...]) -> str:
+    digest = hashlib.sha256()
+    for name, path, _ in stored:
+        digest.update(tensors.read(path, name).flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def weight_readers(folder: Path, config: Any) -> Readers:
     readers = tensors.readers(folder, "model")  # this also refuses pickles, and names a damaged file
-    if isinstance(config, HFConfig):
+    if config.is_foreign:
+        import model_hf
+
         try:
             weights = model_hf.read_weights(folder)
         except (ValueError, RuntimeError, ImportError) as error:
             raise UserError(f"transformers cannot load {folder}: {str(error).strip().splitlines()[0]}") from error
         readers = {name: weight.detach for name, weight in weights.items()}
-    return nf4.gathered(readers)
+    if any(".quant_state." in name for name in readers):
+        from common.lora import nf4
+
+        return nf4.gathered(readers)
+    return readers
+
+
+def is_adapter(folder: Path) -> bool:
+    """Whether the folder holds an adapter and no model. Some trainers put the base's config.json beside an adapter."""
+    return (folder / ADAPTER_CONFIG).exists() and not tensors.exist(folder, "model")
 
 
 def find(
@@ -111,18 +112,18 @@ def find(
     folder = _model_folder(name)
     if (folder / "flatlm.json").exists():
         files.read_versioned(folder / "flatlm.json")
-    if adapters.is_in(folder):
-        return _with_adapter(name, Adapter(folder), t5, check, download)
+    if is_adapter(folder):
+        return _with_adapter(name, folder, t5, check, download)
     spec = _read_object(folder / "config.json")
-    is_quantized = nf4.is_stored(spec, folder / "config.json")
-    config = _with_vision(hf_config.read(spec, folder / "config.json"), folder)
-    if t5 is not None and t5 != isinstance(config, T5Config):
+    is_quantized = _is_quantized(spec, folder / "config.json")
+    config = _with_vision(hf_config.from_hf(spec, folder / "config.json"), folder)
+    if t5 is not None and t5 != config.has_encoder:
         kind, script = ("a decoder", "sft.py") if t5 else ("an encoder-decoder", "seq2seq.py")
         raise UserError(f"{name} is {kind}, which this script does not take. {script} trains it")
     spec = spec.get("text_config", {}) | {key: value for key, value in spec.items() if value is not None}
     tokenizer = _tokenizer(folder, name, (spec | _generation_config(folder)).get("eos_token_id"))
     # Gemma's tokenizer also serves its sisters with a vision tower, and has a token that only those have a row for.
-    known = tokenizer.backend.get_vocab_size(with_added_tokens=False) if isinstance(config, HFConfig) else None
+    known = tokenizer.backend.get_vocab_size(with_added_tokens=False) if config.is_foreign else None
     if (known or tokenizer.size) > config.vocab_size:
         raise UserError(f"the tokenizer of {tokenizer} does not fit its model's vocab_size of {config.vocab_size:,}")
     halves = {"bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -136,33 +137,53 @@ def find(
     return stored._replace(config=replace(config, tie_embeddings=_is_tied(stored)))
 
 
+def _is_quantized(spec: dict[str, Any], origin: object) -> bool:
+    """Whether a config.json says that its weights are in 4 bits already. Other quantized formats are refused."""
+    if not (stored := spec.get("quantization_config")):
+        return False
+    method = stored.get("quant_method", "bitsandbytes") if isinstance(stored, dict) else stored
+    if method != "bitsandbytes" or not stored.get("load_in_4bit"):
+        problem = f"{origin}: quantization_config is {method!r}, and only bitsandbytes' 4 bits are read"
+        raise UserError(f"{problem}. Use the model's unquantized weights, with --quantize=nf4")
+    return True
+
+
 def _is_tied(stored: Stored) -> bool:
-    """Whether the embedding is also the output head. The weights decide if they are on disk, or else the config."""
+    """Whether the embedding is also the head. As in transformers, a stored head that differs wins over the config."""
     config = stored.config
     if not tensors.exist(stored.folder, "model"):
         return config.tie_embeddings
-    index = tensors.index(stored.folder, "model")
-    if not isinstance(config, HFConfig):
-        return hf_config.is_tied(config, index)
-    if not config.tie_embeddings or not any(name.endswith(tensors.HEAD) for name in index):
-        return config.tie_embeddings
+    if not any(name.endswith(tensors.HEAD) for name in tensors.index(stored.folder, "model")):
+        return config.tie_embeddings or config.has_encoder  # transformers 5 calls every T5 tied
+    if not config.tie_embeddings:
+        return False
     with torch.device("meta"):
-        paths = parts.end_paths(model_hf.HFModel(config))
+        model = config.build()
     readers = stored.readers()
-    return torch.equal(*(readers[f"{path}.weight"]() for path in paths))
+    embedding, head = (readers.get(f"{path}.weight") for path in (model.embedding_path, model.head_path))
+    return not (embedding and head) or torch.equal(embedding(), head())
 
 
-def _with_adapter(name: str, adapter: Adapter, t5: bool | None, check: Callable | None, download: bool) -> Stored:
-    folder, where = adapter.folder, f"{adapter.folder / adapters.CONFIG} names its base {adapter.base_name}"
+def _with_adapter(name: str, folder: Path, t5: bool | None, check: Callable | None, download: bool) -> Stored:
+    from common.lora.adapters import Adapter
+
+    adapter = Adapter(folder)
     try:
-        if adapters.is_in(_model_folder(adapter.base_name)):
+        if is_adapter(_model_folder(adapter.base_name)):
             raise UserError("that is an adapter itself")
     except UserError as error:
+        where = f"{folder / ADAPTER_CONFIG} names its base {adapter.base_name}"
         raise type(error)(f"{where}: {error}. If the base has moved, edit base_model_name_or_path there") from error
     base = find(adapter.base_name, t5, check, download)
+    stamp = files.read_if_ours(folder / "flatlm.json")
+    if download and "base_fingerprint" in stamp and stamp["base_fingerprint"] != base.fingerprint:
+        raise UserError(
+            f"the base {adapter.base_name} has changed since the adapter {name} was trained on it. "
+            "Put the earlier base back, or use the merged model that the run wrote"
+        )
 
     own = folder
-    if not (folder / "tokenizer.json").exists() and folder.name == "adapter":  # as flatlm 0.1 wrote it
+    if not (folder / "tokenizer.json").exists() and folder.name == "adapter":  # as in format 1
         own = folder.parent
     tokenizer = base.tokenizer
     if (own / "tokenizer.json").exists():
@@ -173,7 +194,7 @@ def _with_adapter(name: str, adapter: Adapter, t5: bool | None, check: Callable 
     vocab_size = max(base.config.vocab_size, *tables, 1 + max(adapter.token_ids(), default=0))
     if tokenizer.size > max(vocab_size, base.tokenizer.size):
         raise UserError(f"{name} has tokens that {adapter.base_name} lacks, and holds no weights for them")
-    changes = files.read_if_ours(folder / "flatlm.json").get("config", {})
+    changes = stamp.get("config", {})
     if unknown := [key for key in changes if not hasattr(base.config, key)]:
         raise UserError(f"{name} was trained with the field '{unknown[0]}', which this model.py lacks")
     config = _with_vision(replace(base.config, **changes, vocab_size=vocab_size), own)
@@ -188,20 +209,26 @@ def _tokenizer(folder: Path, name: str, stops: Any) -> Tokenizer:
 
 
 def _model_folder(name: str) -> Path:
+    """Of a run that is unfinished, or has been extended and is not finished again, the newest checkpoint."""
     folder = hub.locate(name)
-    for candidate in (folder, folder / "final"):
-        if (candidate / "config.json").exists() or (candidate / adapters.CONFIG).exists():
-            return candidate
-    checkpoints = sorted(folder.glob("checkpoints/step-*"), key=lambda path: (len(path.name), path.name))
+    places = (folder, folder / "final")
+    models = [place for place in places if (place / "config.json").exists() or (place / ADAPTER_CONFIG).exists()]
+    states = folder.glob("checkpoints/step-*/state.json")
+    checkpoints = sorted((path.parent for path in states), key=lambda path: (len(path.name), path.name))
+    is_finished = files.read_if_ours(folder / "training-meta.json").get("finished", True)
+    if models and (is_finished or not checkpoints):
+        return models[0]
     if not checkpoints:
         raise UserError(f"{name} holds no model: it has no config.json and no checkpoint")
     notice(f"{name} is not finished: using {checkpoints[-1]}")
     return checkpoints[-1]
 
 
-def _with_vision(config: ModelConfig, folder: Path) -> ModelConfig:
+def _with_vision(config: Any, folder: Path) -> Any:
     if not (folder / "vision.json").exists():
         return config
+    from model_vision import VisionConfig
+
     vision = files.read_versioned(folder / "vision.json")
     return VisionConfig(**asdict(config) | {name: vision[name] for name in VISION_NAMES})
 

@@ -1,6 +1,6 @@
 """Reading what earlier releases stored: format 1 is flatlm 0.1, and format 2 is flatlm 0.2."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -114,3 +114,12 @@ def _was_sampled(record: dict[str, Any], base: "Stored") -> bool:
         if path.is_dir() and (first := hf.find(str(path), t5=None)).folder != base.folder:
             return sampled_fingerprint(first.folder) != sampled or first.fingerprint == base.fingerprint
     return True
+
+
+def flat_outline(names: Iterable[str]) -> dict[str, Any]:
+    """Of an optimizer's state, format 1 stored only tensors, each named by its parameter and its key."""
+    parameters: dict[str, Any] = {}
+    for name in names:
+        parameter, key = name.split(":")
+        parameters.setdefault(parameter, {"dict": []})["dict"].append([key, {"tensor": name, "on_cpu": False}])
+    return {"kind": None, "parameters": parameters}

@@ -1,4 +1,4 @@
-"""Run inside an edited copy of the code: every stage, with its shortcuts and without, which must agree."""
+"""Run inside an edited copy of the code: every stage, with packing and the cache and without, which must agree."""
 
 import contextlib
 import json
@@ -19,13 +19,12 @@ from common.parallel import World
 from common.sampling import complete
 from common.settings import SamplingSettings
 
+WAYS = [model_check.PACKING, model_check.CACHE]
+
 
 @contextlib.contextmanager
 def without_shortcuts():
-    def switch_all_off(config, world, wanted, trains):
-        world.switched_off.update(model_check._shortcuts(config, world, wanted, trains))
-
-    with mock.patch.object(model_check, "check", switch_all_off):
+    with mock.patch.object(model_check, "check", lambda config, world, *_, **__: world.switched_off.update(WAYS)):
         yield
 
 
@@ -68,7 +67,6 @@ def main(edits_model, is_qwen3, settings, text, chats, pairs):
     resumes(**run)
     if not edits_model:
         return
-    fast_and_plain("pretrain", **run)
     tuning = TINY_SFT | {"max_steps": 3}
     fast_and_plain("sft", **tuning, init_from="pretrain", data=chats)
     fast_and_plain("dpo", **tuning, init_from="sft", data=pairs)

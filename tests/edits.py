@@ -11,7 +11,7 @@ class Edit(NamedTuple):
     file: str
     changes: list  # of (old, new)
     settings: dict = {}
-    slower: set = set()  # the shortcuts that it costs
+    slower: set = set()  # what the model check switches off
 
 
 def _from_manual():
@@ -77,7 +77,6 @@ OTHERS = {
             ("    return F.cross_entropy(logits, t", "    return F.cross_entropy(2 * torch.tanh(logits / 2), t"),
             ("self.logits(x[:, -1:] if cache else x)", "2 * torch.tanh(self.logits(x[:, -1:] if cache else x) / 2)"),
         ],
-        slower={"in-place loss"},
     ),
     "a capped head": Edit(
         "model.py",
@@ -114,13 +113,14 @@ OTHERS = {
             field("window: int = 8"),
             after(O_PROJ, "        self.window = config.window\n"),
             (
-                "        scores = scores.where(layout.mask, -torch.inf)\n",
+                "        if layout.spans and layout.rule",
                 "        keys = torch.arange(k.size(2))\n"
                 "        near = keys > keys[-q.size(2) :, None] - self.window\n"
-                "        scores = scores.where(layout.mask & near, -torch.inf)\n",
+                "        return sdpa(q, k, v, layout.mask & near).transpose(1, 2)\n"
+                "        if layout.spans and layout.rule",
             ),
         ],
-        slower={"fused attention"},
+        slower={"prefix sharing"},
     ),
     "a second loss added to the balance": Edit(
         "model.py",
@@ -149,13 +149,10 @@ OTHERS = {
                 "        looked_up = self.value_embed(layout.ids).view(heads)\n"
                 "        v = self.lora_lambdas[0] * v + self.lora_lambdas[1] * looked_up\n",
             ),
-            after(
-                "    positions: Any = None  # (B, T), or without B: of each token in its own sequence\n",
-                "    ids: Any = None\n",
-            ),
+            after("    _mask: Tensor | None = None\n", "    ids: Any = None\n"),
             after(EMBEDDING, "        self.skip = nn.Parameter(torch.ones(1, config.dim))\n"),
             ('cache: "KVCache | None") -> tuple[Tensor, list[Tensor]]:', "cache, ids=None):"),
-            after(DROPOUT, "        layouts, first = [layout._replace(ids=ids) for layout in layouts], x\n"),
+            after(DROPOUT, "        layouts, first = [replace(layout, ids=ids) for layout in layouts], x\n"),
             ("return self.norm(x), routings", "return self.norm(x + self.skip * first), routings"),
             ("self.embed(inputs), packing, cache)", "self.embed(inputs), packing, cache, inputs)"),
         ],

@@ -14,7 +14,8 @@ import pytest
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download
 
-from common import cli, hub
+from common import cli, hub, run
+from common.settings import RunSettings
 from model import ModelConfig, Transformer
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -29,7 +30,11 @@ def call(script, *configs, **values):
     module = importlib.import_module(script)
     if "dtype" in module.Settings.__dataclass_fields__ and not configs:  # "auto" would differ from CPU to CPU
         values = {"dtype": "float32"} | values
-    module.main(cli.read(module.Settings, [*map(str, configs), *flags(**values)]))
+    cfg = cli.read(module.Settings, [*map(str, configs), *flags(**values)])
+    if isinstance(cfg, RunSettings):
+        run.start(module.main, cfg)
+    else:
+        module.main(cfg)
 
 
 def command(script, *configs, processes=1, **values):

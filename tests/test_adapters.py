@@ -135,14 +135,14 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path, chat_run, run, monkeypatch):
 
     def save_as_format_1(folder, model, tokenizer):
         with monkeypatch.context() as patch:
-            patch.setattr(hf, "save_adapter", lambda folder, model, _: lora.save_adapter(folder, model))
+            patch.setattr(hf, "save_adapter", lambda folder, model, _: model.adapter.save(folder))
             hf.save(folder, model, tokenizer)
 
     with monkeypatch.context() as patch:
-        patch.setattr(sft, "untrained_markers", lambda cfg, base, talk: talk.marker_ids)
+        patch.setattr(sft.tuning, "untrained_markers", lambda cfg, base, talk: talk.marker_ids)
         call("sft", **run, init_from=chat_run, out_dir=tmp_path / "whole")
         patch.setattr(hf, "save_adapter", save_as_format_1)
-        patch.setattr("common.checkpoint._beside_adapter", lora.parameters)
+        patch.setattr(lora.Attached, "beside_matrices", lora.Attached.parameters)
         with crash_at(sft, 3):
             call("sft", **run, init_from=chat_run, out_dir=tmp_path / "old")
     call("sft", **run, init_from=chat_run, out_dir=tmp_path / "old")

@@ -10,6 +10,7 @@ from helpers import from_hub, peak_bytes, random_model, shared, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 
+from common.build import Plan
 from common.chat import chat
 from common.chat.conversations import FieldSettings, parse
 from common.chat.dataset import Conversations, ConversationSettings
@@ -182,7 +183,7 @@ def test_memory_is_that_of_the_tokens(read):
 
 
 @pytest.mark.parametrize("tokenizer", ["HuggingFaceTB/SmolLM2-135M-Instruct", "hf/qwen2.5-7b"])
-def test_every_shared_chat_file_is_read_format_of(tokenizer):
+def test_every_shared_chat_file_is_read_as_it_is(tokenizer):
     chat_format = chat.for_training(
         Tokenizer.load(str(shared(tokenizer) if tokenizer.startswith("hf/") else from_hub(tokenizer)))
     )
@@ -197,8 +198,9 @@ def test_validation_rows_are_never_trained_on_and_an_epoch_covers_the_rest(bpe):
     data = Conversations(
         ConversationSettings(data=lambda: rows, val_fraction=0.2, micro_batch_size=1), chat.for_training(bpe), seed=0
     )
-    trained = [batch.tokens for step in range(1, 5) for batch in data.batches(step, 4, CPU)]
-    held_out = [batch.tokens for batch in data.val_batches(CPU)]
+    plan = Plan(data.cfg, CPU, data, None)
+    trained = [batch.tokens for batch in data.batches(range(16), plan)]
+    held_out = [batch.tokens for batch in data.val_batches(plan)]
     assert len(held_out) == 4 and sorted(trained + held_out) == list(data.examples.lengths - 1)
 
 

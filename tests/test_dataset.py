@@ -66,7 +66,7 @@ def test_a_small_source_repeats_to_keep_its_weight(span):
 
 def test_cut_windows_keep_every_input_with_its_target(span):
     mixture, world = Mixture([Source("a", train=[span(0, 99)])], BYTES, 8, 0), World(torch.device("cpu"))
-    (whole,), (cut,) = (mixture.batches(1, 3, None, world, cuts) for cuts in (1, 4))
+    (whole,), (cut,) = (mixture.batches(range(3), None, world, cuts) for cuts in (1, 4))
     assert cut.inputs.tolist() == whole.inputs.reshape(12, 2).tolist() and cut.weight == whole.weight
     assert cut.targets.tolist() == whole.targets.reshape(12, 2).tolist()
 
@@ -83,10 +83,12 @@ def test_micro_batches_share_out_each_example_once(count, size, limit):
 @given(st.integers(1, 9), st.integers(1, 4), st.none() | st.integers(1, 4))
 def test_a_step_has_the_same_targets_on_any_hardware(span, batch_size, size, limit):
     mixture = Mixture([Source("a", train=[span(0, 250)])], BYTES, 4, 0)
-    (whole,) = mixture.batches(3, batch_size, None, World(CPU))
+    (whole,) = mixture.batches(range(2 * batch_size, 3 * batch_size), None, World(CPU))
     assert torch.equal(whole.targets, whole.inputs + 1)
     worlds = [World(CPU, rank=rank, size=size) for rank in range(size)]
-    batches = [batch for world in worlds for batch in mixture.batches(3, batch_size, limit, world)]
+    batches = [
+        batch for world in worlds for batch in mixture.batches(range(2 * batch_size, 3 * batch_size), limit, world)
+    ]
     rows = [row for batch in batches if batch.weight for row in batch.targets.tolist()]
     assert sorted(rows) == sorted(whole.targets.tolist())
     assert sum(batch.weight for batch in batches) == batch_size * 4

@@ -8,10 +8,11 @@ import sys
 import pytest
 import torch
 from edits import ATTEND, DROPOUT, EMBEDDING, MANUAL, MLP_INPUT, O_PROJ, OTHERS, Edit, after, apply, field
-from helpers import TINY_RUN, TINY_SFT, call, flags, metrics
+from helpers import TINY_RUN, TINY_SFT, call, flags, metrics, random_model, weights_bytes
 from safetensors.torch import load_file
 
-from common import hf, stock
+from common import hf, stand_in
+from common.console import UserError
 
 EDITS = MANUAL | OTHERS
 
@@ -33,8 +34,11 @@ def unedited(tmp_path_factory, text_file):
     return folder
 
 
-def test_the_digests_are_those_of_the_stock_code():
-    assert {name: stock.digest(name) for name in stock.DIGESTS} == stock.DIGESTS
+def test_the_stock_model_is_not_taken_for_an_edit_and_a_replaced_function_is(monkeypatch):
+    config = random_model().config
+    assert not stand_in.is_edited(config), f"set STOCK_DIGEST to {stand_in.DIGEST}"
+    monkeypatch.setattr("model.MLP.forward", lambda self, x: x)
+    assert stand_in.is_edited(config)
 
 
 @pytest.mark.parametrize("name", EDITS)
@@ -44,7 +48,7 @@ def test_every_stage_honours_an_edit(tmp_path, text_file, chat_file, pair_file, 
     data = {"text": str(text_file), "chats": str(chat_file), "pairs": str(pair_file)}
     job = {"edits_model": edit.file == "model.py", "settings": edit.settings, "is_qwen3": name == "A z-loss"} | data
     output = run_in(tmp_path, "tests/edited_stages.py", json.dumps(job))
-    assert set(re.findall(r"warning: (.*) is switched off", output)) == edit.slower
+    assert set(re.findall(r"(.*) is switched off", output)) == edit.slower
     assert not re.findall("warning: (?!.*switched off|a base model hardly).*", output)
     edited, plain = metrics(tmp_path / "pretrain"), metrics(unedited)
     assert edited[-1]["val_loss"] != plain[-1]["val_loss"] or edited[-1].keys() > plain[-1].keys()
@@ -64,12 +68,66 @@ def test_a_model_that_reads_its_target_is_stopped(tmp_path, text_file):
     run_in(tmp_path, *run, "--check_model=False")
 
 
-def test_idle_and_unsaved_weights_are_named(tmp_path, text_file):
-    added = "        self.spare = Linear(3, 3)\n        self.listed = [Linear(head_dim, head_dim)]\n"
+def test_an_idle_weight_is_named_and_an_unsaved_one_stops_the_run(tmp_path, text_file):
+    run = ["pretrain.py", *flags(**TINY_RUN, data=text_file, out_dir="run")]
+    apply(Edit("model.py", [after(O_PROJ, "        self.spare = Linear(3, 3)\n")]), tmp_path / "idle")
+    assert "no gradient reaches model.layers.*.self_attn.spare.weight" in run_in(tmp_path / "idle", *run)
+    added = "        self.listed = [Linear(head_dim, head_dim)]\n"
     apply(Edit("model.py", [after(O_PROJ, added), after(ATTEND, "        y = self.listed[0](y)\n")]), tmp_path)
-    output = run_in(tmp_path, "pretrain.py", *flags(**TINY_RUN, data=text_file, out_dir="run"))
-    assert "no gradient reaches model.layers.*.self_attn.spare.weight" in output
-    assert "saving and loading loses model.layers.*.self_attn.listed.*.weight" in output
+    assert "would lose model.layers.*.self_attn.listed.*.weight" in run_in(tmp_path, *run, status=2)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "change", [("F.silu(", "F.relu("), ("return key <= query", "return (key <= query) & (query - key < 20)")]
+)
+def test_other_code_neither_resumes_nor_scores_nor_samples_a_run(tmp_path, text_file, capsys, change):
+    apply(Edit("model.py", [change]), tmp_path)
+    run = TINY_RUN | {"data": text_file, "out_dir": tmp_path / "run"}
+    run_in(tmp_path, "pretrain.py", *flags(**run))
+    model = {"init_from": tmp_path / "run"}
+    for script, settings in [("eval", model), ("generate", model), ("pretrain", run | {"max_steps": 14})]:
+        with pytest.raises(UserError, match="computes something else.*source.*allow_changed_code"):
+            call(script, **settings)
+    assert not list(tmp_path.glob("run/source/resumed-*")) and metrics(tmp_path / "run", "step")[-1] == 12
+    call("eval", **model, allow_changed_code=True)
+    call("pretrain", **TINY_SFT, **model, seq_len=32, data=text_file, out_dir=tmp_path / "new")
+
+    with (tmp_path / "model.py").open("a") as file:  # a further edit that computes the same
+        file.write("SCALE = 2\n")
+    scored = json.loads(run_in(tmp_path, "eval.py", "--init_from=run", "--dtype=float32").splitlines()[-1])
+    assert scored["loss"] == pytest.approx(metrics(tmp_path / "run", "val_loss")[-1], rel=1e-4)
+
+
+def test_a_stock_run_is_not_scored_by_an_edit(tmp_path, base_run):
+    apply(Edit("model.py", [("return key <= query", "return (key <= query) & (query - key < 20)")]), tmp_path)
+    assert "computes something else" in run_in(tmp_path, "eval.py", f"--init_from={base_run}", status=2)
+
+
+def test_a_ramp_a_window_schedule_and_a_hook_in_the_loop_hold_and_resume(tmp_path, text_file):
+    changes = [
+        (
+            "            places = run.take(cfg.batch_size)\n",
+            "            places = run.take(2 if step <= 5 else cfg.batch_size)\n"
+            "            print('PLACES', *places)\n"
+            "            if step == 3:\n"
+            "                model.config.sliding_window = 4\n",
+        ),
+        (
+            "    with Run(",
+            "    model.lm_head.register_forward_hook(lambda head, x, y: print('HOOK') if head.training else None)\n"
+            "    with Run(",
+        ),
+    ]
+    apply(Edit("pretrain.py", changes), tmp_path)
+    run = TINY_RUN | {"data": text_file, "sampled_softmax": 1, "schedule": "constant"}
+    output = run_in(tmp_path, "pretrain.py", *flags(**run, out_dir="whole"))
+    places = " ".join(re.findall("PLACES (.*)", output)).split()
+    assert places == [str(place) for place in range(5 * 2 + 7 * 6)] and output.count("HOOK") == 12
+    assert config_of(tmp_path / "whole")["sliding_window"] == 4
+    for steps in (4, 12):
+        run_in(tmp_path, "pretrain.py", *flags(**run | {"max_steps": steps}, out_dir="broken"))
+    assert weights_bytes(tmp_path / "broken") == weights_bytes(tmp_path / "whole")
 
 
 def test_an_edit_that_computes_the_same_is_still_qwen3_and_a_finished_run_says_that_it_changed(tmp_path, text_file):
@@ -111,7 +169,7 @@ def test_names_choose_neither_optimizer_nor_start(tmp_path, text_file):
 
 def test_a_break_writes_the_model_and_lost_state_is_named(tmp_path, text_file):
     changes = [
-        after("    samples = Samples(cfg.sample_prompts, corpus.tokenizer)\n", "    extra = torch.nn.Linear(2, 2)\n"),
+        after("    teacher = build.load_teacher(plan)\n", "    extra = torch.nn.Linear(2, 2)\n"),
         ("            if run.due(", "            if step == 6:\n                break\n            if run.due("),
     ]
     apply(Edit("pretrain.py", changes), tmp_path)
@@ -134,16 +192,17 @@ def test_a_dict_is_kept_or_named(tmp_path, text_file):
     assert metrics(tmp_path / "out/run", "counted") == list(range(1, 9))
 
 
-def test_dropout_that_stays_on_is_named_and_no_kernel_is_blamed(tmp_path, text_file):
+def test_dropout_that_stays_on_is_named(tmp_path, text_file):
     apply(Edit("model.py", [after(DROPOUT, "        x = F.dropout(x, 0.1)\n")]), tmp_path)
-    output = run_in(tmp_path, "pretrain.py", *flags(**TINY_RUN, data=text_file))
-    assert "training=self.training" in output and "differ from the plain model" not in output
+    assert "training=self.training" in run_in(tmp_path, "pretrain.py", *flags(**TINY_RUN, data=text_file), status=2)
 
 
 def test_an_edit_that_acts_only_on_long_texts_loses_the_cache(tmp_path, base_run):
     late = "        x = x + F.pad(x, (0, 0, 28, 0))[:, : x.size(1)]\n"
     apply(Edit("model.py", [after(DROPOUT, late)]), tmp_path)
-    assert "KV cache is switched off" in run_in(tmp_path, "generate.py", f"--init_from={base_run}")
+    assert "KV cache is switched off" in run_in(
+        tmp_path, "generate.py", f"--init_from={base_run}", "--allow_changed_code"
+    )
 
 
 def test_added_positions_are_explained_and_the_advice_works(tmp_path, base_run, chat_file):

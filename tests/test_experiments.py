@@ -110,15 +110,12 @@ def test_a_window_goes_to_transformers_and_back(tmp_path, bpe, full_layers):
 
 
 def test_a_loss_may_read_the_logits_after_the_cross_entropy():
-    from common import kernels
-    from common.parallel import World
-
     def with_z(logits, targets, places):
         return nll(logits, targets, places) + logits.logsumexp(dim=1).square()
 
-    plain, fast, ids = random_model(), random_model(), torch.arange(20)[None]
-    kernels.speed_up(fast, World(torch.device("cpu")))
-    torch.testing.assert_close(fast(ids, ids, measure=with_z)[0], plain(ids, ids, measure=with_z)[0])
+    model, ids = random_model().train(), torch.arange(20)[None]
+    expected = with_z(model(ids)[0], ids[0], None)
+    torch.testing.assert_close(model(ids, ids, measure=with_z)[0][0], expected)
 
 
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=3)

@@ -83,7 +83,7 @@ def test_a_family_trains_and_samples_as_in_transformers(tmp_path, chatty, three_
 
     ours, tokenizer = hf.load(str(tmp_path / "run"), CPU)
     model_check.speed_up(ours, World(CPU))
-    assert "kernels:   KV cache" in capsys.readouterr().err
+    assert "KV cache" not in ours.switched_off
     tokenizer.stop_ids, prompts = set(), [tokenizer.encode(text) for text in ("us", "a dog sees the sea! the cat")]
     written = complete(
         ours, tokenizer, prompts, SamplingSettings(temperature=0, max_new_tokens=12), torch.Generator(), 2

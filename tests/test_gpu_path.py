@@ -6,7 +6,7 @@ import torch
 from helpers import TINY_RUN, call, metrics, random_model
 from torch.utils.flop_counter import FlopCounterMode
 
-from common import kernels, parallel
+from common import parallel
 from common.chat.packing import pack
 from common.parallel import World
 from common.plan import flops_per_token
@@ -16,7 +16,6 @@ from common.plan import flops_per_token
 def test_forward_and_backward_never_read_from_the_device(end_to_end):
     """A tensor on the meta device has no values, so any wait for one raises."""
     model = random_model().to("meta").train()
-    kernels.speed_up(model, World(torch.device("meta")))
     batch = pack([(np.arange(n), np.arange(n) > 2) for n in (9, 5)], World(torch.device("meta")), end_to_end)
     losses = batch.sums(batch.scored(model(batch.inputs, batch.targets, batch.packing)[0]))
     (losses.sum() + model(batch.inputs, batch.targets)[0].sum()).backward()

@@ -6,9 +6,10 @@ import torch
 from helpers import TINY, TINY_RUN, assert_same_curve, call, crash_at, in_turn, metrics, weights_bytes
 
 import pretrain
-from common import bigrams, fast_loss
+from common import bigrams
+from common.batching import Batch
+from common.objective import SampledSoftmax
 from common.parallel import World
-from common.sampled_softmax import SampledLoss
 from model import ModelConfig, Transformer, nll
 
 CPU = World(torch.device("cpu"))
@@ -23,26 +24,23 @@ def test_a_model_that_minimises_the_sampled_loss_has_the_true_distribution():
     optimizer = torch.optim.Adam([logits], lr=0.05)
     for step in range(400):
         targets, others = (torch.multinomial(one, 128, True, generator=random) for one in (truth, truth.flip(0)))
-        sampled = SampledLoss(torch.cat([targets, others]).numpy(), unigram, step, CPU.device)
+        batches = [Batch(one, one, 0, 0, target_ids=one.numpy()) for one in (targets, others)]
+        sampled = SampledSoftmax(batches, unigram, step, CPU)
         assert len(sampled.candidates) <= 320 and torch.isin(targets, sampled.candidates).all()
         optimizer.zero_grad()
-        sampled(logits.expand(128, -1), targets, targets).mean().backward()
+        sampled(logits[sampled.candidates].expand(128, -1), targets, targets).mean().backward()
         optimizer.step()
     learnt = logits.detach().softmax(dim=0)
     for tokens in (slice(0, 8), slice(8, 256), slice(256, 1024)):
         assert learnt[tokens].sum().item() == pytest.approx(truth[tokens].sum().item(), rel=0.15)
 
 
-def test_the_sampled_head_keeps_its_logits_in_half_precision(monkeypatch):
-    seen, fast_nll = [], fast_loss.fast_nll
-    monkeypatch.setattr(fast_loss, "fast_nll", lambda *inputs: seen.append(inputs[0].dtype) or fast_nll(*inputs))
-    targets = torch.arange(8)
-    sampled = SampledLoss(targets.numpy(), torch.full((500,), 1 / 500), 0, CPU.device)
-    score = fast_loss.ChunkedScore(500, in_place=True)
-    score.lm_head = torch.nn.Linear(4, 500, bias=False)
-    with torch.autocast("cpu", torch.bfloat16):
-        score(score.lm_head, sampled, torch.ones(8, 4), targets, targets)
-    assert seen == [torch.bfloat16]
+def test_a_target_that_is_no_candidate_is_an_error_and_not_another_label():
+    ids = torch.arange(8)
+    sampled = SampledSoftmax([Batch(ids, ids, 0, 0, target_ids=ids.numpy())], torch.full((500,), 1 / 500), 0, CPU)
+    other = torch.tensor([min(set(range(500)) - set(sampled.candidates.tolist()))])
+    with pytest.raises(IndexError):
+        sampled(torch.zeros(1, len(sampled.candidates)), other, other)
 
 
 def test_a_new_model_starts_near_the_entropy_of_a_markov_chain():
@@ -57,10 +55,10 @@ def test_a_new_model_starts_near_the_entropy_of_a_markov_chain():
     assert len(model.model.embed_tokens.weight.unique(dim=0)) == 50
 
 
-def test_the_curve_does_not_depend_on_micro_batches_processes_or_a_crash(text_file, tmp_path, capsys):
+def test_the_curve_does_not_depend_on_micro_batches_processes_or_a_crash(text_file, tmp_path):
     options = FAST | {"data": text_file}
     call("pretrain", **options, out_dir=tmp_path / "one")
-    assert "sampled head" in capsys.readouterr().out
+    assert len(metrics(tmp_path / "one", "sampled_loss")) == 9 and len(metrics(tmp_path / "one", "loss")) == 3
     with crash_at(pretrain, 6):
         call("pretrain", **options, out_dir=tmp_path / "broken")
     call("pretrain", **options, out_dir=tmp_path / "broken")
@@ -76,4 +74,4 @@ def test_validation_uses_the_full_softmax(text_file, tmp_path):
         options = FAST | {"sampled_softmax": fraction, "max_steps": 1, "lr": 0}
         call("pretrain", **options, data=text_file, out_dir=tmp_path / str(fraction))
     (full,), (sampled,) = (metrics(tmp_path / name) for name in "01")
-    assert full["val_loss"] == sampled["val_loss"] and full["loss"] != sampled["loss"]
+    assert full["val_loss"] == sampled["val_loss"] and full["loss"] != sampled["sampled_loss"] and "loss" not in sampled

@@ -65,7 +65,7 @@ def test_labels_mean_what_they_do_in_transformers(copier, tmp_path, capsys):
 def test_an_epoch_has_each_row_once_and_whole(rows, micro_batch_size):
     table = id_rows.Table([Row("row", {"input_ids": ids}) for ids in rows], "rows", 10, 5)
     data, seen = id_rows.IdRows(table, None, 0, vocabulary.of_ids(10), seed=1), []
-    for batch in data.batches(1, len(rows), micro_batch_size, World(torch.device("cpu"))):
+    for batch in data.batches(range(len(rows)), micro_batch_size, World(torch.device("cpu"))):
         seen += [[x[0].item(), *y[y >= 0].tolist()] for x, y in zip(batch.inputs, batch.targets, strict=True)]
     assert sorted(seen) == sorted(rows)
 

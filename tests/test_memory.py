@@ -20,10 +20,13 @@ from helpers import (
 
 import model as model_file
 import pretrain
-from common import activations, cli, devices, hf, shortcuts
+from common import activations, cli, devices, hf
+from common.build import Plan
 from common.console import UserError
+from common.devices import total_memory
+from common.hf_config import new_config
 from common.parallel import World
-from common.plan import Plan, total_memory
+from common.plan import make_plan
 from common.settings import LoraSettings
 from common.tokenizer import Tokenizer
 from model import ModelConfig
@@ -39,10 +42,9 @@ def dry_run(capsys, script, *configs, **values):
     return float(re.search(r"([\d.]+) GB on each device", output.out)[1]), output.out, output.err
 
 
-def block_cost(device="cpu", names=(shortcuts.FUSED_ATTENTION,)):
+def block_cost(device="cpu", dtype=torch.float32):
     config = ModelConfig(dim=64, n_head=4, hidden_dim=96, vocab_size=300, seq_len=64)
-    world = World(torch.device(device))
-    return activations.count(config, LoraSettings(), world, torch.float32, "windows", names).block
+    return activations.count(Plan(LoraSettings(), World(torch.device(device), dtype), None, config), "windows").block
 
 
 def test_the_count_follows_an_edit(monkeypatch):
@@ -58,7 +60,7 @@ def test_the_count_follows_an_edit(monkeypatch):
 def test_the_count_knows_which_kernels_keep_their_probabilities():
     assert block_cost().per_key == block_cost("cuda").per_key == 0
     assert block_cost("mps").per_key == 4 * 4  # four heads in fp32
-    assert block_cost(names=()).per_key >= 4 * 4
+    assert block_cost("cuda", torch.bfloat16).per_key == 0 < block_cost("cpu", torch.bfloat16).per_key
 
 
 def test_a_mac_can_be_planned_for_from_anywhere(text_file, capsys):
@@ -92,12 +94,9 @@ def test_a_run_that_is_made_to_fit_has_the_same_curve(tmp_path, text_file, monke
 
 def test_the_plan_returns_the_fitted_settings_and_leaves_the_scripts_alone(text_file):
     cfg = cli.parse(pretrain.Settings, flags(**TINY_RUN | {"data": text_file, "micro_batch_size": None}))
-    blueprint, corpus = pretrain.open_inputs(cfg)
-    plan = Plan(blueprint, cfg, World(CPU), corpus)
-    fitted = plan.fit()
-    assert list(fitted) == ["micro_batch_size"] and cfg.micro_batch_size is None
-    plan.settle()
-    assert cfg.micro_batch_size == fitted["micro_batch_size"] > 0
+    corpus = pretrain.open_corpus(cfg, None)
+    plan = make_plan(cfg, World(CPU), corpus, new_config(cfg, 300), None)
+    assert plan.micro_batch_size > 0 and cfg.micro_batch_size is None
 
 
 def test_a_little_over_warns_and_far_over_is_refused(tmp_path, text_file, capsys):
@@ -147,7 +146,7 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, own, files):
     monkeypatch.setattr(devices, "CGROUPS", tmp_path)
     monkeypatch.setattr(devices, "OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert total_memory(World(CPU)) == 1.5e9
+    assert total_memory(CPU) == 1.5e9
 
 
 @pytest.fixture
@@ -184,7 +183,7 @@ def test_running_out_of_memory_repeats_the_step_with_the_same_result(
 
     monkeypatch.setattr(torch.Tensor, "backward", backward_until_full)
     call(script, *configs, **run, out_dir=tmp_path / "tight")
-    assert capsys.readouterr().err.count("ran out of memory, so the work was repeated with micro_batch_") == 1
+    assert capsys.readouterr().err.count("ran out of memory, so the run goes on with micro_batch_") == 1
     assert_same_curve(tmp_path / "tight", tmp_path / "roomy")
 
 

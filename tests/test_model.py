@@ -11,11 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import model as model_file
-from common import hf, kernels
-from common.fast_loss import fast_nll
+from common import hf, model_check, sampling
 from common.parallel import World
-from common.shortcuts import CHUNKED_LOSS, FEW_ROWS, IN_PLACE_LOSS
-from model import IGNORE, FastRMSNorm, KVCache, ModelConfig, attend, balance_loss, make_layout
+from model import IGNORE, CpuNorm, KVCache, ModelConfig, balance_loss, make_layouts, sdpa
 
 
 def tokens(*shape):
@@ -44,25 +42,28 @@ def test_a_prompt_fed_to_the_cache_in_pieces_gives_the_logits_of_one_pass(sizes,
 
 def test_rope_tells_distant_positions_apart_under_autocast():
     with torch.autocast("cpu", torch.bfloat16):
-        cos = make_layout(torch.zeros(1, 4098, 1), None, None, random_model().config).cos[-2:]
+        cos = make_layouts(torch.zeros(1, 4098, 1), None, None, random_model().config)[0].cos[-2:]
     torch.testing.assert_close(cos[:, 0, 0], torch.tensor([4096.0, 4097.0]).cos())
 
 
-def test_fast_rmsnorm_has_the_gradients_of_pytorchs():
+def test_the_cpus_norm_has_the_gradients_of_pytorchs():
     x, weight = (torch.randn(3, 5, 8) + 2).requires_grad_(), torch.randn(8, requires_grad=True)
     upstream = torch.randn(5, 3, 8).transpose(0, 1)
-    ours, theirs = FastRMSNorm.apply(x, weight, 1e-6), F.rms_norm(x, (8,), weight, 1e-6)
+    ours, theirs = CpuNorm.apply(x, weight, 1e-6), F.rms_norm(x, (8,), weight, 1e-6)
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(y, (x, weight), upstream) for y in (ours, theirs)))
 
 
-@pytest.mark.parametrize("measure", [model_file.nll, fast_nll, lambda *arguments: model_file.nll(*arguments)])
-def test_the_chunked_loss_is_plain_cross_entropy(measure):
-    model, inputs, targets = random_model(), tokens(3, 9), tokens(3, 9).flip(0)
+@pytest.mark.parametrize("training", [False, True])
+def test_the_chunked_loss_is_plain_cross_entropy(monkeypatch, training):
+    model, inputs, targets = random_model().train(training), tokens(3, 9), tokens(3, 9).flip(0)
     targets[0, :4] = IGNORE
     plain = F.cross_entropy(model(inputs).mT, targets, reduction="none")
-    kernels.install(model, [CHUNKED_LOSS, IN_PLACE_LOSS], torch.device("cpu"), max_logits=4 * 300)
-    chunked, _ = model(inputs, targets, measure=measure)
+    monkeypatch.setattr(model_file, "CHUNK_LOGITS", 4 * 300)
+    sizes = []
+    model.lm_head.register_forward_hook(lambda head, x, logits: sizes.append(len(logits)))
+    chunked, _ = model(inputs, targets)
+    assert sizes == [4] * 6 + [3]
     torch.testing.assert_close(chunked, plain)
     torch.testing.assert_close(gradients(model, chunked.sum()), gradients(model, plain.sum()), atol=1e-4, rtol=1e-4)
 
@@ -103,37 +104,52 @@ def test_balance_loss_by_hand_and_without_padding():
     assert balance_loss(routing, torch.tensor([[5, 5, 5, IGNORE]])).item() == pytest.approx(expected)
 
 
-def test_the_dense_model_compiles_to_one_graph():
-    model, inputs = random_model().train(), tokens(2, 8)
-    kernels.speed_up(model, World(torch.device("cpu")))
+@pytest.mark.parametrize("changes", [{}, {"sliding_window": 3, "full_layers": [0]}], ids=str)
+def test_the_dense_model_compiles_to_one_graph(changes):
+    model, inputs = random_model(**changes).train(), tokens(2, 8)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     grads = [gradients(model, forward(inputs, inputs)[0].sum()) for forward in (compiled, model)]
     torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_the_fast_loss_in_blocks_has_the_plain_values_and_gradients(monkeypatch, dtype):
-    monkeypatch.setattr("common.fast_loss.CPU_BLOCK", 3 * 300)
-    logits, targets, upstream = torch.randn(10, 300).to(dtype).requires_grad_(), tokens(10), torch.randn(10)
-    targets[4] = IGNORE
-    ours, plain = fast_nll(logits.clone(), targets, None), F.cross_entropy(logits.float(), targets, reduction="none")
-    torch.testing.assert_close(ours, plain)
-    torch.testing.assert_close(*(torch.autograd.grad(losses, logits, upstream) for losses in (ours, plain)))
+def test_a_hook_keeps_the_logits_that_it_saw():
+    model, inputs, seen = random_model().train(), tokens(2, 8), []
+    expected = model(inputs).flatten(0, 1)
+    model.lm_head.register_forward_hook(lambda head, x, logits: seen.append(logits))
+    model(inputs, inputs)[0].sum().backward()
+    torch.testing.assert_close(seen, [expected])
 
 
-def test_the_fast_loss_is_exact_where_a_probability_underflows():
-    assert fast_nll(torch.tensor([[300.0, 0.0]]), torch.tensor([1]), None).item() == 300
+def test_a_changed_window_holds_from_the_next_pass():
+    model, inputs = random_model().train(), tokens(2, 8)
+    before = model(inputs)
+    model.config.sliding_window = 2
+    torch.testing.assert_close(model(inputs), random_model(sliding_window=2)(inputs))
+    assert not torch.allclose(model(inputs), before)
+
+
+def test_the_sampled_head_runs_the_users_own_layer():
+    class Capped(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).tanh()
+
+    model, inputs, vocabulary = random_model().train(), tokens(2, 8), torch.tensor([3, 5, 299])
+    model.lm_head = Capped(32, 300)
+    sampled, _ = model(inputs, inputs, measure=lambda logits, *_: logits, vocabulary=vocabulary)
+    expected = model(inputs)[..., vocabulary]
+    torch.testing.assert_close(sampled, expected)
+    torch.testing.assert_close(gradients(model, sampled.sum()), gradients(model, expected.sum()))
 
 
 @pytest.mark.parametrize("rows", [1, 5, 64, 65])
-@pytest.mark.parametrize("wide", sorted({False, model_file.WIDE_CPU}))
+@pytest.mark.parametrize("wide", sorted({False, sampling.WIDE_CPU}))
 def test_the_kernels_for_few_rows_give_the_plain_product(monkeypatch, rows, wide):
-    monkeypatch.setattr(kernels, "WIDE_CPU", wide)
-    monkeypatch.setattr(kernels, "BLAS_ROWS", 0)
+    monkeypatch.setattr(sampling, "WIDE_CPU", wide)
+    monkeypatch.setattr(sampling, "BLAS_ROWS", 0)
     layer, x = model_file.Linear(48, 96), torch.randn(rows, 3, 48)[:, -1:]
-    kernels.install(layer, [FEW_ROWS], torch.device("cpu"))
+    sampling.use_few_row_matmuls(layer)
     assert type(layer) is not torch.nn.Linear
-    with torch.no_grad():
+    with torch.inference_mode():
         torch.testing.assert_close(layer(x), x @ layer.weight.T + layer.bias)
 
 
@@ -142,7 +158,7 @@ def test_attention_in_half_precision_has_the_values_and_gradients_of_float32(len
     torch.manual_seed(0)
     exact = [torch.randn(2, length, heads, 8, requires_grad=True) for heads in (4, kv_heads, kv_heads)]
     with torch.autocast("cpu", torch.bfloat16):
-        ours = attend(*(tensor.bfloat16().transpose(1, 2) for tensor in exact)).transpose(1, 2).float()
+        ours = sdpa(*(tensor.bfloat16().transpose(1, 2) for tensor in exact), None).float()
     wanted = F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in exact), is_causal=True, enable_gqa=True)
     slope = torch.randn_like(wanted)
     results = [[output, *torch.autograd.grad(output, exact, slope)] for output in (ours, wanted)]
@@ -166,6 +182,7 @@ print(f"{losses.mean().exp():.1f}", *model(ids, cache=KVCache(8)).shape)
 def test_a_loaded_model_has_right_second_derivatives_and_works_under_torch_func(tmp_path, bpe):
     hf.save(tmp_path, random_model(), bpe)
     model, _ = hf.load(str(tmp_path), torch.device("cpu"))
+    model_check.speed_up(model, World(torch.device("cpu")))  # as flatlm.load does
     weights, inputs = dict(model.named_parameters()), tokens(2, 8)
     direction = {name: 0.1 * torch.randn_like(weight) for name, weight in weights.items()}
 
@@ -188,14 +205,14 @@ def test_a_loaded_model_has_right_second_derivatives_and_works_under_torch_func(
     torch.testing.assert_close(flat(rows.mean(0) for rows in per_row.values()), gradient_at(0), atol=1e-5, rtol=1e-3)
 
 
-def test_fast_rmsnorm_has_right_second_derivatives():
+def test_the_cpus_norm_has_right_second_derivatives():
     x, weight = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 3, 4), (4,)))
-    assert torch.autograd.gradgradcheck(FastRMSNorm.apply, (x, weight, 1e-6))
+    assert torch.autograd.gradgradcheck(CpuNorm.apply, (x, weight, 1e-6))
 
 
-def test_a_copy_of_a_model_with_kernels_computes_with_its_own_weights():
+def test_a_copy_of_a_model_computes_with_its_own_weights():
     model, inputs = random_model(), tokens(2, 8)
-    kernels.speed_up(model, World(torch.device("cpu")))
+    model_check.speed_up(model, World(torch.device("cpu")))
     copied, before = copy.deepcopy(model), model(inputs, inputs)[0]
     model.load_state_dict(random_model(seed=1).state_dict())
     torch.testing.assert_close(copied(inputs, inputs)[0], before)

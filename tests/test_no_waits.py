@@ -1,6 +1,5 @@
-"""What lets a GPU work ahead of the host: decisions on the device, saves in the background, and fixed shapes."""
+"""What lets a GPU work ahead of the host: decisions on the device, and saves in the background."""
 
-import copy
 import math
 import threading
 
@@ -10,9 +9,8 @@ from helpers import TINY_RUN, call, metrics, random_model
 from pretend_gpu import by_line, gpu
 
 import pretrain
-from common import checkpoint, kernels, orthogonal, shortcuts
+from common import checkpoint, orthogonal
 from common.optim import clip_and_step, make_optimizer
-from common.parallel import World
 from common.run_folder import RunFolder
 from common.sampling import complete
 from common.settings import OptimizerSettings, SamplingSettings
@@ -24,7 +22,7 @@ ON_GPU = TINY_RUN | {"device": "cuda", "dtype": "auto", "compile": False, "eval_
 @pytest.mark.parametrize("kind", ["ampere", "turing"])
 def test_pretraining_does_not_wait_between_log_lines(text_file, tmp_path, monkeypatch, kind):
     counts, schedule = [], pretrain.lr_factor
-    options = ON_GPU | {"n_experts": 4, "sampled_softmax": 0.5, "max_steps": 6, "log_every": 5, "micro_batch_size": 3}
+    options = ON_GPU | {"sampled_softmax": 0.5, "max_steps": 6, "log_every": 5, "micro_batch_size": 3}
     with gpu(kind) as seen:
         monkeypatch.setattr(pretrain, "lr_factor", lambda *args: counts.append(len(seen.waits)) or schedule(*args))
         call("pretrain", **options, data=text_file, out_dir=tmp_path)
@@ -67,34 +65,6 @@ def test_training_goes_on_while_a_checkpoint_is_sealed_and_a_failure_stops_the_r
     with gpu("ampere"), pytest.raises(OSError, match="disk is full"):
         call("pretrain", **ON_GPU | {"save_every": 2, "keep_last": 1}, data=text_file, out_dir=tmp_path)
     assert RunFolder(tmp_path).checkpoint_steps() == [2] and not checkpoint.damage(RunFolder(tmp_path).checkpoint(2))
-
-
-@pytest.mark.parametrize("crowded", [False, True])
-def test_batched_experts_are_the_plain_ones_in_one_graph(crowded):
-    plain, ids = random_model(n_experts=8).train(), torch.randint(300, (3, 32))
-    if crowded:  # two experts get all tokens
-        plain.model.layers[0].mlp.gate.weight.data.zero_()
-    fast, graphs = copy.deepcopy(plain), []
-    kernels.install(fast, [shortcuts.BATCHED_EXPERTS], CPU)
-    torch.compiler.reset()
-    compiled = torch.compile(fast, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph.forward)
-    for model in (plain, compiled, plain, compiled):
-        model(ids, ids)[0].mean().backward()
-    assert len(graphs) == 1
-    torch.testing.assert_close(*([weight.grad for weight in model.parameters()] for model in (fast, plain)))
-
-
-@pytest.mark.parametrize("changes", [{}, {"sliding_window": 4, "full_layers": [1]}], ids=str)
-def test_fixed_shapes_write_the_same_text(bpe, changes):
-    model, shapes = random_model(**changes), []
-    prompts, cfg = [[5, 6, 7, 8, 9], [10, 11]], SamplingSettings(temperature=0, max_new_tokens=12)
-    expected = complete(model, bpe, prompts, cfg, torch.Generator(), copies=2)
-    kernels.speed_up(model, World(CPU, cuda_graphs=True))
-    attention = model.model.layers[0].self_attn
-    attend = attention.attend
-    attention.attend = lambda q, k, v, layout: shapes.append((k.shape, k.data_ptr())) or attend(q, k, v, layout)
-    assert complete(model, bpe, prompts, cfg, torch.Generator(), copies=2) == expected
-    assert len(shapes) == 12 and len(set(shapes[1:])) == 1
 
 
 def test_decoding_waits_once_in_eight_tokens(bpe):

@@ -58,7 +58,7 @@ def test_a_function_teaches_as_its_model_folder_does_in_any_micro_batches(train,
     )
     weights = {"token_weights": {".": 3}}
     by_folder = train(name="folder", teacher=base_run, **weights)
-    monkeypatch.setattr("common.fast_loss.MAX_LOGITS", 300 * 50)
+    monkeypatch.setattr("model.CHUNK_LOGITS", 300 * 20)
     assert_same_curve(train(config, tokenizer=base_run, micro_batch_size=4, **weights), by_folder)
 
 

@@ -17,8 +17,8 @@ from common.run import Run
 
 TOLERANCES = {"ampere": 0.04, "windows": 0.04, "turing": 0.01, "mps": 1e-3}  # by the precision of each
 START_UP = {"model_check.py", "plan.py"}  # they run the plain pass, whose speed does not matter
-# The host has to learn: where the targets are, and which pictures to load.
-WAITS_PER_FORWARD = {"t5": 1, "vision": 1}
+# The host has to learn: where the targets are, which pictures to load, and how many tokens each expert gets.
+WAITS_PER_FORWARD = {"t5": 1, "vision": 1, "moe": 2}
 # Passes over a whole rollout, whose results the host reads at once: the reference, and PPO's old policy and critic.
 SCORING_PASSES = {"grpo": 1, "ppo": 3}
 
@@ -32,7 +32,7 @@ def stages(request, tmp_path_factory):
 def second_step(seen):
     """From the end of the first step, which loads a teacher, through its logging, to the second one's validation."""
     step = SimpleNamespace(start=None, waits=None, micro_batches=0)
-    real_due, real_count = Run.due, Run.count
+    real_due, real_add = Run.due, Run.add
 
     def due(run, every):
         if run.step == 1 and step.start is None:
@@ -41,12 +41,12 @@ def second_step(seen):
             step.waits = seen.waits[step.start :]
         return real_due(run, every)
 
-    def count(run, tokens):
-        if run.step == 2:
+    def add(run, *tokens, **metrics):
+        if run.step == 2 and tokens:
             step.micro_batches += 1
-        real_count(run, tokens)
+        real_add(run, *tokens, **metrics)
 
-    with mock.patch.multiple(Run, due=due, count=count):
+    with mock.patch.multiple(Run, due=due, add=add):
         yield step
 
 

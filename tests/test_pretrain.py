@@ -91,16 +91,17 @@ def test_each_mixed_source_has_its_own_validation_loss(train, tmp_path, text_fil
 
 
 def test_init_from_takes_over_weights_architecture_and_tokenizer(train, base_run, capsys):
-    folder = train(init_from=base_run, dim=64, lr=0)
+    with pytest.raises(UserError, match="--dim=64 cannot be honoured.*dim is 32"):
+        train(init_from=base_run, dim=64)
+    folder = train(init_from=base_run, lr=0)
     output = capsys.readouterr()
-    assert "dim is 32, not 64" in output.err
     assert f"before training: val_loss {metrics(base_run, 'val_loss')[-1]:.4f}" in output.out
     assert weights_bytes(folder) == weights_bytes(base_run)
 
 
 def test_init_from_inside_out_dir_is_never_overwritten(train, base_run, tmp_path):
     folder = shutil.copytree(base_run, tmp_path / "run")
-    with pytest.raises(UserError, match="lies in out_dir"):
+    with pytest.raises(UserError, match="init_from=.*this command writes or deletes"):
         train(init_from=folder / "best", overwrite=True)
     assert weights_bytes(folder) == weights_bytes(base_run)
 
@@ -152,14 +153,14 @@ def test_a_mistake_ends_in_one_line_and_a_failing_status(tmp_path):
 def test_recipes_have_their_stated_size(recipe, millions):
     cfg = cli.parse(pretrain.Settings, [str(ROOT / f"config/{recipe}.py"), "--data=x"])
     with torch.device("meta"):
-        model = Transformer(hf_config.new_config(cfg, 50257 if cfg.tokenizer == "gpt2" else cfg.vocab_size, seq_len=8))
+        model = Transformer(hf_config.new_config(cfg, 50257 if cfg.tokenizer == "gpt2" else cfg.vocab_size))
     assert round(sum(p.numel() for p in model.parameters()) / 1e6, 1) == millions
 
 
 @pytest.mark.parametrize("recipe", ["small", "moe", "shakespeare_char"])
 def test_cpu_recipes_run(recipe, tmp_path, text_file):
     call("pretrain", f"config/{recipe}.py", data=text_file, out_dir=tmp_path, max_steps=3, log_every=1)
-    losses = metrics(tmp_path, "loss")
+    losses = metrics(tmp_path, "sampled_loss") or metrics(tmp_path, "loss")
     assert losses[-1] < losses[0]
 
 

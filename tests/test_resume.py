@@ -16,10 +16,11 @@ from helpers import TINY_RUN, TINY_SFT, call, launch, metrics, weights_bytes
 from safetensors.torch import load_file
 
 import pretrain
-from common import checkpoint, fast_loss, files, manifest, tensors, upgrade
+from common import checkpoint, files, manifest, tensors, upgrade
 from common import run as run_module
 from common.console import UserError
 from common.run_folder import RunFolder
+from model import Model, Transformer
 
 
 @pytest.fixture
@@ -156,12 +157,12 @@ def test_ctrl_c_saves_a_run_whose_output_pipe_it_broke(tmp_path, text_file):
 
 def poison(monkeypatch, calls):
     """Make the loss of these training passes NaN."""
-    original, count = fast_loss._in_chunks, itertools.count(1)
+    count = itertools.count(1)
 
-    def poisoned(head, *args):
-        return original(head, *args) * (math.nan if head.__self__.training and next(count) in calls else 1)
+    def poisoned(model, *args):
+        return Model.in_chunks(model, *args) * (math.nan if model.training and next(count) in calls else 1)
 
-    monkeypatch.setattr(fast_loss, "_in_chunks", poisoned)
+    monkeypatch.setattr(Transformer, "in_chunks", poisoned, raising=False)
 
 
 def test_a_slow_first_step_does_not_shorten_a_timed_run(train, monkeypatch):

@@ -16,6 +16,7 @@ import grpo
 import ppo
 from common import cli, hf
 from common.batching import Batch
+from common.build import Plan
 from common.console import UserError
 from common.parallel import World
 from common.rl import rollouts
@@ -128,8 +129,10 @@ def test_log_probabilities_are_those_of_the_distribution_that_was_sampled(chat_r
     cfg = cli.parse(
         grpo.Settings, [str(task), "--init_from=x", "--temperature=2", "--max_new_tokens=1", "--batch_size=1"]
     )
-    cfg.rollout_batch_size, (model, tokenizer) = 4000, hf.load(str(chat_run), CPU.device)
-    rollout = rollouts.Prompts(cfg, tokenizer, CPU).of_step(model, 1, copies=2000)
+    cfg, (model, tokenizer) = cfg.updated(rollout_batch_size=4000), hf.load(str(chat_run), CPU.device)
+    rollout = rollouts.Prompts(cfg, tokenizer, CPU).roll_out(
+        model, range(1), 1, Plan(cfg, CPU, None, None, group_size=2000)
+    )
     rollout.examples = rollout.examples[:200]
     log_probs, tokens = torch.cat(rollout.measure(model)), [completion.ids[0] for completion in rollout.completions]
     assert tokens.count(tokens[log_probs.argmax()]) / 2000 == pytest.approx(log_probs.max().exp().item(), abs=0.03)
@@ -254,7 +257,8 @@ def test_prompts_are_read_as_in_sft_and_every_call_gets_every_column(chat_run, t
     prompts = rollouts.Prompts(cfg, tokenizer, CPU)
     texts = [tokenizer.decode(row.ids) for row in prompts.rows]
     assert "KINDLY" in texts[0] and "DO\n\nTHIS" in texts[0] and texts[1].replace("WHY", "HOW") == texts[2]
-    assert [prompts.of_step(model, step).rewards.item() for step in (1, 2, 3)] == [0, 0, 0]
+    plan = Plan(cfg, CPU, prompts, None, group_size=1)
+    assert [prompts.roll_out(model, [place], 1, plan).rewards.item() for place in range(3)] == [0, 0, 0]
 
 
 def test_the_arithmetic_recipes_run_on_a_base_model_without_a_template(tmp_path, capsys):
@@ -291,7 +295,7 @@ def test_several_rewards_are_weighted_and_each_is_logged(learn, tmp_path):
         learn(grpo, config, reward_weights=[1])
 
 
-def test_skipping_groups_of_equal_rewards_leaves_the_step_format_of(learn, tmp_path, monkeypatch):
+def test_skipping_groups_of_equal_rewards_leaves_the_step_as_it_is(learn, tmp_path, monkeypatch):
     config = config_of(tmp_path, "def reward(p, c, **_): return [len(b) * (a == 'us') for a, b in zip(p, c)]\n")
     (skipping,) = metrics(learn(grpo, config, max_steps=1, kl_coef=0))
     monkeypatch.setattr(grpo, "worth_training", lambda advantages, *_: list(range(len(advantages))))

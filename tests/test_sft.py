@@ -95,7 +95,7 @@ def test_peft_with_the_adapter_computes_the_merged_model(tune, tmp_path, bpe, ch
     merged = hf.load(str(folder), CPU)[0](INPUTS)
     torch.testing.assert_close(adapted(INPUTS).logits, merged, atol=1e-4, rtol=0)
     probe = json.loads((folder / "flatlm.json").read_text())["probe_logits"]  # from the unmerged model in training
-    torch.testing.assert_close(hf._probe(hf.load(str(folder), CPU)[0]), torch.tensor(probe), atol=1e-4, rtol=0)
+    torch.testing.assert_close(hf._probe(hf.load(str(folder), CPU)[0])[0], torch.tensor(probe), atol=1e-4, rtol=0)
 
 
 def test_a_base_in_half_precision_stays_so_and_gives_the_gradients_of_fp32():

@@ -179,8 +179,8 @@ def test_processes_agree_on_the_micro_batch_and_refuse_different_data(tmp_path, 
     config = tmp_path / "uneven.py"
     config.write_text(
         "import os\n"
-        "from common import plan\n"
-        "plan.total_memory = lambda world: 4e8 + 1e12 * world.rank\n"
+        "from common import devices\n"
+        "devices.total_memory = lambda device: 4e8 + 1e12 * int(os.environ['RANK'])\n"
         "def data():\n"
         "    return [{'prompt': 'q', 'response': 'a' + os.environ['RANK'] * ('ODD' in os.environ)}] * 12\n"
     )
@@ -211,7 +211,7 @@ def test_a_dry_run_tells_the_size_of_a_checkpoint_and_writes_nothing(tmp_path, t
 
 
 def test_the_default_micro_batch_is_what_fits(text_file, capsys, monkeypatch):
-    monkeypatch.setattr("common.plan.total_memory", lambda world: 8e9)
+    monkeypatch.setattr("common.devices.total_memory", lambda world: 8e9)
     call("pretrain", "config/laptop.py", data=text_file, dry_run=True, device="cuda")
     output = capsys.readouterr().out
     assert 5 < device_gb(output) < 8 * 0.8 and "micro-batches of up to 65,536" not in output

@@ -195,13 +195,19 @@ def test_tables_as_people_save_them_give_the_same_pairs(tmp_path, name, text, fi
 @given(st.integers(1, 400), st.integers(1, 9), st.integers(0, 9))
 def test_grouping_by_length_takes_each_example_once_in_every_epoch(count, batch_size, seed):
     order = ByLength(np.random.RandomState(seed).randint(1, 30, (count, 2)), batch_size, seed)
-    taken = [index for step in range(1, 3 * count // batch_size + 2) for index in order.of_step(step)]
+    taken = [
+        index
+        for step in range(1, 3 * count // batch_size + 2)
+        for index in order.examples_at(range((step - 1) * batch_size, step * batch_size))
+    ]
     assert all(sorted(taken[epoch * count :][:count]) == list(range(count)) for epoch in range(3))
 
 
 def test_grouping_by_length_pads_little_in_later_epochs_too():
     lengths = np.random.RandomState(0).randint(1, 100, (5003, 1))
-    steps = [lengths[ByLength(lengths, 10, 0).of_step(step)] for step in range(600, 700)]
+    steps = [
+        lengths[ByLength(lengths, 10, 0).examples_at(range(10 * step, 10 * step + 10))] for step in range(600, 700)
+    ]
     assert sum(step.max() * 10 for step in steps) < 1.05 * np.sum(steps)
     assert len({step.max() // 25 for step in steps[:20]}) == 4  # and not from short to long
 

@@ -22,6 +22,7 @@ from helpers import (
 
 import grpo
 from common import cli, hf
+from common.build import Plan
 from common.chat import chat
 from common.chat.conversations import Conversation
 from common.chat.template import TemplateSettings
@@ -179,7 +180,9 @@ def test_a_rollout_of_several_turns_has_the_log_probabilities_that_were_sampled(
         return chosen
 
     monkeypatch.setattr(sampling, "pick", noting)
-    rollout = rollouts.Prompts(cfg, tokenizer, CPU).of_step(model, 1)
+    rollout = rollouts.Prompts(cfg, tokenizer, CPU).roll_out(
+        model, range(cfg.batch_size), 1, Plan(cfg, CPU, None, None, group_size=1)
+    )
     assert {episode.replies for episode in rollout.episodes} == {1, 2, 3}
     theirs = transformers.AutoModelForCausalLM.from_pretrained(caller / "run")
     for ((ids, trained),), ours, one in zip(rollout.examples, rollout.measure(model), rollout.completions, strict=True):

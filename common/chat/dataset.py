@@ -9,18 +9,17 @@ from typing import Any
 import numpy as np
 
 from common import files, finding
-from common.batching import Batch, of_step
+from common.batching import Batch, examples_at
+from common.build import Plan
 from common.cache import cached
 from common.chat.chat import Chat, adopt_system
 from common.chat.examples import Examples, ExampleSettings
 from common.chat.packing import PackSettings, lay_out
 from common.chat.splitting import SplitSettings, split
 from common.chat.template import named_templates
-from common.parallel import World
 from common.settings import ROOT, CacheSettings, FileSettings
 from common.tables.rows import Row, RowSource, files_of, name_of, repeatable, validation_of
 from model import ModelConfig
-from model_hf import HFConfig
 
 MIN_CACHED_BYTES = 2_000_000  # of all the files. Less data is read in seconds, and would only clutter the cache
 
@@ -32,7 +31,7 @@ class ConversationSettings(ExampleSettings, PackSettings, SplitSettings, CacheSe
 
 def context_of(config: ModelConfig) -> int:
     """The most tokens of a row. model.py's rotary positions go on past a short context; a table of them does not."""
-    return config.seq_len if isinstance(config, HFConfig) else max(config.seq_len, 2048)
+    return config.seq_len if config.is_foreign else max(config.seq_len, 2048)
 
 
 class Conversations:
@@ -95,11 +94,12 @@ class Conversations:
         reports = dict.fromkeys(examples.report() for examples in (self.examples, self.val_examples))
         return "\n".join([*reports, f"{len(self.train):,} examples to train on, {len(self.val):,} to validate on"])
 
-    def batches(self, step: int, batch_size: int, world: World) -> list[Batch]:
-        """This process's micro-batches for a step, which counts from 1."""
-        indices = of_step(self.train, step, batch_size, self.seed)
-        return list(lay_out([self.examples[index] for index in indices], self.cfg, world))
+    def batches(self, places: range, plan: Plan) -> list[Batch]:
+        """This process's micro-batches of the examples at these places."""
+        indices = examples_at(places, self.train, self.seed)
+        return list(lay_out([self.examples[index] for index in indices], plan.cfg, plan.world))
 
-    def val_batches(self, world: World) -> Iterator[Batch]:
+    def val_batches(self, plan: Plan) -> Iterator[Batch]:
         for start in range(0, len(self.val), 256):
-            yield from lay_out([self.val_examples[index] for index in self.val[start : start + 256]], self.cfg, world)
+            examples = [self.val_examples[index] for index in self.val[start : start + 256]]
+            yield from lay_out(examples, plan.cfg, plan.world)

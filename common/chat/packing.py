@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from common import retry, shortcuts
+from common import devices
 from common.batching import Batch
+from common.console import notice
+from common.model_check import PACKING, SHARED_PREFIXES
 from common.parallel import World, evaluating
 from common.settings import BaseSettings
 from model import IGNORE, Measure, Packing
@@ -93,8 +95,8 @@ def pack(rows: Sequence[Tokens], world: World, end_to_end: bool = True, share: b
 def lay_out(examples: Sequence[Sequence[Tokens]], cfg: PackSettings, world: World) -> Iterator[Batch]:
     """This process's micro-batches. An example's sequences, such as the two of a pair, stay together."""
     lengths = [sum(len(ids) - 1 for ids, _ in example) for example in examples]
-    packs = cfg.packing and shortcuts.is_on(shortcuts.PACKING, world)
-    shares = cfg.share_starts and shortcuts.is_on(shortcuts.SHARED_PREFIXES, world)
+    packs = cfg.packing and PACKING not in world.switched_off
+    shares = cfg.share_starts and SHARED_PREFIXES not in world.switched_off
     if not packs:  # each may be padded to the longest
         rows_each = len(examples[0])
         longest = max(len(ids) - 1 for example in examples for ids, _ in example)
@@ -110,22 +112,35 @@ def measure_all(
 ) -> list[Tensor]:
     """For each sequence, the measure of each of its targets. Processes share the work, and all get the result."""
 
-    def measure_mine() -> list[tuple[int, np.ndarray]]:
-        owners: list[int] = []
-        counts: list[int] = []
-        parts = []
-        with evaluating(model), world.autocast():
-            for batch in lay_out(examples, cfg, world):
-                values, _ = model(batch.inputs, batch.targets, batch.packing, measure=measure)
-                parts.append(batch.scored(values))
-                owners += [index for index in batch.examples for _ in examples[index]]
-                counts += batch.counts
-        joined = torch.cat(parts).float().cpu().numpy()  # the one wait for the device
-        return list(zip(owners, np.split(joined, np.cumsum(counts)), strict=False))
-
     if not examples:
         return []
     lengths = [sum(len(ids) - 1 for ids, _ in example) for example in examples]
-    mine = retry.halving(measure_mine, cfg, "micro_batch_tokens", world, sum(lengths), min(lengths))
+    while True:
+        try:
+            mine = _measure_mine(model, examples, measure, cfg, world)
+            break
+        except Exception as error:
+            tokens = min(cfg.micro_batch_tokens or math.inf, sum(lengths))
+            if not devices.out_of_memory(error) or tokens <= min(lengths) or world.size > 1 or world.sharding:
+                raise
+        cfg = cfg.updated(micro_batch_tokens=tokens // 2)
+        notice(f"{world.device} ran out of memory, so scoring is repeated with micro_batch_tokens={tokens // 2}")
     in_order = sorted(world.gather(mine), key=lambda pair: pair[0])
     return [torch.from_numpy(values) for _, values in in_order]
+
+
+def _measure_mine(
+    model: nn.Module, examples: Sequence[Sequence[Tokens]], measure: Measure, cfg: PackSettings, world: World
+) -> list[tuple[int, np.ndarray]]:
+    """This process's sequences, each with the number of its example."""
+    owners: list[int] = []
+    counts: list[int] = []
+    parts = []
+    with evaluating(model), world.autocast():
+        for batch in lay_out(examples, cfg, world):
+            values, _ = model(batch.inputs, batch.targets, batch.packing, measure=measure)
+            parts.append(batch.scored(values))
+            owners += [index for index in batch.examples for _ in examples[index]]
+            counts += batch.counts
+    joined = torch.cat(parts).float().cpu().numpy()  # the one wait for the device
+    return list(zip(owners, np.split(joined, np.cumsum(counts)), strict=False))

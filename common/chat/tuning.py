@@ -1,15 +1,22 @@
-"""The settings of the stages after pretraining."""
+"""What the stages after pretraining share: their settings, their samples, and the rows of new chat tokens."""
 
 import copy
 from dataclasses import dataclass, fields, make_dataclass
 from typing import Any
 
-from common.console import UserError
+import torch
+
+from common import files, sharding
+from common.chat import chat
+from common.chat.chat import Chat
+from common.chat.conversations import Conversation, user_turn
+from common.console import UserError, notice
+from common.finding import valid_text
 from common.hf_config import user_fields
-from common.settings import (
-    RunSettings,
-)
-from model import Architecture
+from common.run_folder import RunFolder, branch_point
+from common.settings import RunSettings
+from common.stored import ADAPTER_CONFIG, Stored
+from model import Architecture, Model
 
 # The fields that an edit adds to Architecture can be set on a trained model too. The stock model has none.
 _AddedSettings: Any = make_dataclass(
@@ -35,3 +42,45 @@ class TuneSettings(_AddedSettings, RunSettings):
             raise UserError("no model to start from: give --init_from=FOLDER or a hub id, or a recipe from config/")
         super().__post_init__()
         self.derive(compile=self.compile is True)  # packed batches change their shape at every step
+
+
+def sample_prompts(cfg: RunSettings, chat_format: Chat) -> dict[str, list[int]]:
+    """For `show_samples`. They are encoded ahead, so that a bad one fails early."""
+    turns = {f"> {text}\n": user_turn(valid_text(text, "sample_prompts")) for text in cfg.sample_prompts}
+    return {shown: chat_format.prompt(Conversation([turn])) for shown, turn in turns.items()}
+
+
+def untrained_markers(cfg: RunSettings, base: Stored, chat_format: Chat) -> list[int]:
+    """The chat tokens that get trainable rows under LoRA.
+
+    A model that chats with these tokens already gets none, because vLLM refuses an adapter that has token rows.
+    """
+    if not cfg.lora_rank:
+        return []
+    own = chat.of_model(base.tokenizer)
+    is_new = not own or not set(chat_format.marker_ids) <= set(own.marker_ids)
+    return chat_format.marker_ids if is_new or (not base.adapter and _began_with_token_rows(cfg)) else []
+
+
+def _began_with_token_rows(cfg: RunSettings) -> bool:
+    """Of the checkpoint that this command would resume or branch from. In format 1 every adapter had them."""
+    run = RunFolder(cfg.out_dir)
+    if (steps := run.checkpoint_steps()) and not cfg.overwrite:
+        folder = run.checkpoint(steps[-1])
+    elif cfg.branch_from:
+        folder = branch_point(cfg.branch_from)
+    else:
+        return False
+    return any(files.read_json(path).get("trainable_token_indices") for path in folder.rglob(ADAPTER_CONFIG))
+
+
+@torch.no_grad()
+def copy_token(model: Model, source: int, target: int) -> None:
+    """Start one token's rows from another's. What the user froze stays as it is."""
+    for layer in (model.embedding, model.head):
+        if any(parameter.requires_grad for parameter in layer.parameters()):
+            weight = sharding.whole(layer.weight)
+            weight[target] = weight[source]
+            sharding.assign(layer.weight, weight)
+        elif layer is model.head:
+            notice("warning: the head is frozen, and this base has never ended a turn: it may not learn to stop")

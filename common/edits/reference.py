@@ -3,17 +3,18 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import model
-from common import stand_in, stock
+from common import stand_in
 from model import ModelConfig
 
 LONGEST = 1024  # tokens of the comparison. Past them only the rule in `sees` is compared
-_verdicts: dict[tuple[str, str], bool] = {}
+_results: dict[tuple, list[tuple[Tensor, Tensor]]] = {}
 
 
 def weight_names(config: ModelConfig) -> set[str]:
@@ -84,7 +85,7 @@ def logits(read: Callable[[str], Tensor], config: ModelConfig, ids: Tensor) -> T
         y = torch.zeros_like(x)
         for expert in choices.unique().tolist():
             y += (weights * (choices == expert)).sum(dim=1, keepdim=True) * swiglu(x, f"{name}.experts.{expert}")
-        return y
+        return y + swiglu(x, f"{name}.shared_expert") if config.n_shared_experts else y
 
     x = read("model.embed_tokens.weight")[ids].float()  # (T, D)
     for index in range(config.n_layer):
@@ -101,17 +102,32 @@ def logits(read: Callable[[str], Tensor], config: ModelConfig, ids: Tensor) -> T
 
 def is_computed(config: ModelConfig) -> bool:
     """Whether model.py, as it is now, has the stock model's weights for this config and gives its logits."""
-    if not stock.is_edited("model"):
-        return True
-    key = (repr(config), stock.digest("model"))
-    if key not in _verdicts:
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
-            _verdicts[key] = _has_stock_weights(config) and _has_stock_rule(config) and _has_stock_logits(config)
-    return _verdicts[key]
+    if not _has_stock_weights(config) or not _has_stock_rule(config):
+        return False
+    return all((ours - theirs).abs().max() <= 1e-4 * theirs.abs().max() for ours, theirs in _trials(config))
+
+
+def stamp(config: ModelConfig) -> dict[str, Any]:
+    """What a saved model records of edited code: a few outputs, by which later code is known to compute the same."""
+    outputs = [ours[:: max(1, len(ours) // 8), :4].flatten() for ours, _ in _trials(config)]
+    if not config.has_encoder:  # a window may be longer than the trials
+        query, keys = torch.tensor([[config.seq_len - 1]]), torch.arange(config.seq_len)[None]
+        outputs += [model.sees(query, keys, index, config).sum()[None] for index in range(config.n_layer)]
+    is_stock = config.has_encoder or is_computed(config)
+    return {"edited_code": None if is_stock else stand_in.DIGEST, "code_outputs": torch.cat(outputs).tolist()}
+
+
+def has_changed(saved: dict[str, Any], config: ModelConfig) -> bool:
+    """Whether the code computes something else now than when it wrote the stamp `saved`."""
+    now = stamp(config)
+    if "code_outputs" not in saved:  # the code was as shipped, or an earlier release noted only that it was not
+        return bool(saved.get("edited_code")) != bool(now["edited_code"])
+    before, after = (torch.tensor(one["code_outputs"]) for one in (saved, now))
+    return before.shape != after.shape or not torch.allclose(before, after, rtol=1e-5, atol=2e-3)
 
 
 def _has_stock_weights(config: ModelConfig) -> bool:
-    with torch.device("meta"):
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
         names = model.Transformer(config).state_dict().keys()
     return names == weight_names(config)
 
@@ -122,27 +138,30 @@ def _has_stock_rule(config: ModelConfig) -> bool:
     return all((ours == theirs).all() for ours, theirs in rules)
 
 
-def _has_stock_logits(config: ModelConfig) -> bool:
+def _trials(config: ModelConfig) -> list[tuple[Tensor, Tensor]]:
     """A long text through all blocks finds windows. A short one with large weights finds caps and other routers."""
 
-    def agree(narrow: ModelConfig) -> bool:
+    def both(narrow: ModelConfig) -> list[tuple[Tensor, Tensor]]:
         shallow = replace(narrow, n_layer=min(2, narrow.n_layer), n_experts=config.n_experts)
-        return _agrees(narrow, LONGEST, gain=1.0) and _agrees(shallow, 16, gain=4.0)
+        return [_trial(narrow, LONGEST, gain=1.0), _trial(shallow, 16, gain=4.0)]
 
-    try:
-        return stand_in.on_narrowed(agree, config)
-    except Exception:  # the stock model runs at any depth, and with these shapes
-        return False
+    key = (repr(config), stand_in.code_in_use())
+    if key not in _results:  # every checkpoint asks
+        with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            _results[key] = stand_in.on_narrowed(both, config)
+    return _results[key]
 
 
-def _agrees(config: ModelConfig, length: int, gain: float) -> bool:
+def _trial(config: ModelConfig, length: int, gain: float) -> tuple[Tensor, Tensor]:
+    """The logits of a stand-in, and those of the stock model with its weights: NaN if it has others."""
+    torch.manual_seed(0)
     ours = stand_in.at_random(config, gain=gain)
-    weights = ours.state_dict()
-    if gain > 1:  # under QK-norm, only the norms' weights make the attention scores large
-        for name, weight in weights.items():
-            if name.endswith(("q_norm.weight", "k_norm.weight")):
-                weight.set_(2 * weight)
-        ours.load_state_dict(weights, assign=True)
+    for name, weight in ours.named_parameters():
+        if gain > 1 and name.endswith(("q_norm.weight", "k_norm.weight")):  # only these make attention scores large
+            weight.data = 2 * weight
     ids = torch.arange(min(length, config.seq_len)) ** 2 % min(89, config.vocab_size)
-    theirs = logits(weights.__getitem__, config, ids)
-    return bool((ours(ids[None])[0] - theirs).abs().max() <= 1e-4 * theirs.abs().max())
+    actual = stand_in.logits(ours, ids[None])[0]
+    try:
+        return actual, logits(ours.state_dict().__getitem__, config, ids)
+    except (KeyError, RuntimeError):
+        return actual, torch.tensor(math.nan)

@@ -15,7 +15,7 @@ from common.tables import id_rows, records
 from common.tables.rows import name_of, rows_for
 from common.tokenizer import Tokenizer
 from common.upgrade import upgrade
-from dataset import Corpus, open_corpus
+from dataset import Mixture, open_corpus
 
 GIVEN, HELD_OUT, TRAINING = "given", "held-out", "training data"  # what is scored
 _FIELDS = ("messages_field", "prompt_field", "response_field", "system_field")
@@ -94,7 +94,7 @@ def _with_text(cfg: Any, run: TrainedBy) -> Any:
     return cfg.updated(task=task) if now.val else None
 
 
-def corpus(cfg: Any, tokenizer: Tokenizer) -> Corpus:
+def corpus(cfg: Any, tokenizer: Tokenizer) -> Mixture:
     """`cfg.data`, read and split as the pretraining run of `cfg.init_from` did it."""
     run = run_of(cfg.init_from)
     assert run

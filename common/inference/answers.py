@@ -51,7 +51,7 @@ class Answer(NamedTuple):
 
 
 def open_model(name: str, cfg: ModelSettings, world: World) -> tuple[Any, Tokenizer]:
-    model, tokenizer = hf.load(name, world.device, world.dtype, cfg.quantize)
+    model, tokenizer = hf.load(name, world.device, world.dtype, cfg.quantize, cfg.allow_changed_code)
     model_check.speed_up(model, world)
     return model, tokenizer
 

@@ -157,7 +157,7 @@ def evaluate(
             written += zip(share, completions, strict=False)
             pairs = [(sources[i], (tokenizer.encode(targets[i][0]) + [tokenizer.eos_id])[:limit]) for i in share]
             batch = pair_batch(pairs, model.config.start_id, world)
-            nats += model(batch.inputs, batch.targets, batch.sources).sum().item()
+            nats += model(batch.inputs, batch.targets, batch.sources)[0].sum().item()
             count += batch.weight
     outputs = [completion for _, completion in sorted(world.gather(written))]
     score, tokenize = bleu([completion.text for completion in outputs], targets, cfg.bleu_tokenize)

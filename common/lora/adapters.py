@@ -3,17 +3,18 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from common import files, tensors
 from common.console import UserError
+from common.stored import ADAPTER_CONFIG
 from common.tensors import Readers
 
-CONFIG = "adapter_config.json"
 PREFIX = "base_model.model."
 ROWS = ".token_adapter.trainable_tokens_delta"  # despite the name, PEFT stores the rows whole
 # Options that flatlm implements, that the stored tensors already show, or that are only descriptive.
@@ -30,9 +31,9 @@ _ALLOWED: dict[str, list] = {
 }
 
 
-def is_in(folder: Path) -> bool:
-    """Whether the folder holds an adapter and no model. Some trainers put the base's config.json beside an adapter."""
-    return (folder / CONFIG).exists() and not tensors.exist(folder, "model")
+def is_transposed(layer: torch.nn.Module) -> bool:
+    """GPT-2's linear layers hold their weight as (in, out)."""
+    return type(layer).__name__ == "Conv1D"
 
 
 class Layer(NamedTuple):
@@ -42,12 +43,14 @@ class Layer(NamedTuple):
 
 class Adapter:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.spec = folder, files.read_json(folder / CONFIG)
+        self.folder, self.spec = folder, files.read_json(folder / ADAPTER_CONFIG)
         if not isinstance(self.spec, dict) or not self.spec.get("base_model_name_or_path"):
-            raise UserError(f"{folder / CONFIG} does not name its base. Set base_model_name_or_path in it")
+            raise UserError(f"{folder / ADAPTER_CONFIG} does not name its base. Set base_model_name_or_path in it")
         for name, value in self.spec.items():
             if value and name not in _KNOWN and value not in _ALLOWED.get(name, []):
-                raise UserError(f"{folder / CONFIG}: {name}={value!r} is not supported. Merge the adapter with PEFT")
+                raise UserError(
+                    f"{folder / ADAPTER_CONFIG}: {name}={value!r} is not supported. Merge the adapter with PEFT"
+                )
         self.base_name: str = self.spec["base_model_name_or_path"]
         self.rank: int = self.spec.get("r", 8)
         stored = tensors.readers(folder, "adapter_model")
@@ -97,8 +100,10 @@ class Adapter:
         names = (name for name in self._stored if not name.endswith(added))
         return {re.sub(r"\.(token_adapter\.)?base_layer\.", ".", name): self._stored[name] for name in names}
 
-    def merged_into(self, readers: Readers, vocab_size: int, transposed: Container[str]) -> Readers:
-        """The readers of a base's weights, with the adapter added. `transposed` layers hold theirs as (in, out)."""
+    def merged_into(self, readers: Readers, config: Any) -> Readers:
+        """The readers of a base's weights, with the adapter added."""
+        with torch.device("meta"):
+            transposed = [path for path, layer in config.build().named_modules() if is_transposed(layer)]
         paths = [name.removesuffix(".weight") for name in readers]
         merged, layers = dict(readers), self.layers(paths)
 
@@ -112,7 +117,7 @@ class Adapter:
             return weight + delta
 
         def with_rows(path: str, rows: Callable) -> Tensor:
-            table = tensors.grown(readers[f"{path}.weight"](), vocab_size).to(rows().dtype, copy=True)
+            table = tensors.grown(readers[f"{path}.weight"](), config.vocab_size).to(rows().dtype, copy=True)
             table[self.token_ids(path)] = rows()
             return table
 

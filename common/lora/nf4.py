@@ -11,7 +11,6 @@ from torch import Tensor
 from common.console import UserError
 from common.tensors import Readers
 
-BYTES = 0.5 + 1 / 64 + 4 / 64 / 256  # for each weight, with a scale for every 64 and a scale of those for every 256
 _STATE = ".quant_state.bitsandbytes__"
 
 
@@ -21,17 +20,6 @@ def _library() -> Any:
     except ImportError as error:
         raise UserError("4-bit weights need `pip install bitsandbytes`") from error
     return bitsandbytes
-
-
-def is_stored(spec: dict[str, Any], origin: object) -> bool:
-    """Whether a config.json says that its weights are in 4 bits already. Other quantized formats are refused."""
-    if not (stored := spec.get("quantization_config")):
-        return False
-    method = stored.get("quant_method", "bitsandbytes") if isinstance(stored, dict) else stored
-    if method != "bitsandbytes" or not stored.get("load_in_4bit"):
-        problem = f"{origin}: quantization_config is {method!r}, and only bitsandbytes' 4 bits are read"
-        raise UserError(f"{problem}. Use the model's unquantized weights, with --quantize=nf4")
-    return True
 
 
 class Packed:
@@ -58,6 +46,17 @@ def gathered(readers: Readers) -> Readers:
     return readers
 
 
+def original(read: Any, layer: Any) -> Tensor:
+    """A layer's weight as the files have it, in the layer's own orientation."""
+    return read().T if layer.transposed and isinstance(read, Packed) else read()
+
+
+def linear(x: Tensor, layer: Any) -> Tensor:
+    dtype = layer.quant_state.dtype
+    bias = None if layer.bias is None else layer.bias.to(dtype)
+    return _library().matmul_4bit(x.to(dtype), layer.weight, layer.quant_state, bias=bias)
+
+
 def fill(layer: Any, read: Any, dtype: torch.dtype) -> None:
     """Read one weight, and keep it in 4 bits. `dtype` is that of the matmuls."""
     device = layer.weight.device
@@ -72,14 +71,3 @@ def fill(layer: Any, read: Any, dtype: torch.dtype) -> None:
     state.dtype = dtype
     layer.weight.copy_(packed)
     layer.quant_state = state
-
-
-def original(read: Any, layer: Any) -> Tensor:
-    """A layer's weight as the files have it, in the layer's own orientation."""
-    return read().T if layer.transposed and isinstance(read, Packed) else read()
-
-
-def linear(x: Tensor, layer: Any) -> Tensor:
-    dtype = layer.quant_state.dtype
-    bias = None if layer.bias is None else layer.bias.to(dtype)
-    return _library().matmul_4bit(x.to(dtype), layer.weight, layer.quant_state, bias=bias)

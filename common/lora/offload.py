@@ -6,21 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from common import parts
-from common.lora import lora
+from common.lora.layers import Table, is_table
 from common.parallel import World
-from model_hf import HFModel
-
-
-def is_possible(cfg: Any, world: World) -> bool:
-    """On a Mac or a CPU it is all one memory, and DDP wants every parameter on the GPU."""
-    return bool(cfg.quantize) and world.device.type == "cuda" and world.size == 1
 
 
 def tables(model: Any) -> dict[str, Any]:
     """The embeddings that are not the head too. A step reads only a few of their rows."""
-    head = parts.head(model)
-    found = {path: layer for path, layer in model.named_modules() if lora.is_table(layer) and layer is not head}
+    head = model.head
+    found = {path: layer for path, layer in model.named_modules() if is_table(layer) and layer is not head}
     frozen = {path: layer for path, layer in found.items() if not layer.weight.requires_grad}
     large = {path: layer for path, layer in frozen.items() if len(layer.weight) >= model.config.vocab_size}
     return {path: layer for path, layer in large.items() if layer.weight is not head.weight}
@@ -29,13 +22,13 @@ def tables(model: Any) -> dict[str, Any]:
 def place(model: Any, world: World) -> None:
     held = {}
     for path, layer in tables(model).items():
-        table = layer if isinstance(layer, lora.Table) else lora.Table(layer)
+        table = layer if isinstance(layer, Table) else Table(layer)
         model.set_submodule(path, table)
         held[table], table.weight = table.weight, None
     world.place(model)
     for table, weight in held.items():
         table.weight = weight
-    if isinstance(model, HFModel):
+    if model.config.is_foreign:
         _save_on_host(model.body, model)
         return
     for module in model.modules():

@@ -1,6 +1,5 @@
 """What GRPO and PPO learn from: prompts, the completions that the model samples, and their rewards."""
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -11,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common import files, retry
-from common.batching import Batch, hold_out, micro_batches, of_step, stable_hash
-from common.chat import chat, conversations
+from common import build, files
+from common.batching import Batch, examples_at, micro_batches, stable_hash
+from common.build import Plan
+from common.chat import chat, conversations, splitting
 from common.chat.examples import Tally
 from common.chat.packing import PackSettings, Tokens, lay_out, measure_all
 from common.chat.template import TemplateSettings
@@ -22,19 +22,21 @@ from common.chat.turns import Message
 from common.console import UserError, say
 from common.finding import Split
 from common.inference.tools import Episode, ToolSettings, ToolUse
+from common.lora import lora
 from common.parallel import World, evaluating
 from common.rl import rewards
 from common.rl.rewards import Reward
+from common.run import IN_ROLLOUTS
 from common.sampling import Completion, complete
 from common.settings import SamplingSettings
 from common.tables.records import Row
-from common.tables.rows import RowSettings, RowSource, name_of, rows_for, validation_of
+from common.tables.rows import RowSource, name_of, rows_for, validation_of
 from common.tokenizer import Tokenizer
 from model import Transformer
 
 
 @dataclass(kw_only=True)
-class RolloutSettings(TuneSettings, PackSettings, ToolSettings, TemplateSettings, RowSettings):
+class RolloutSettings(TuneSettings, PackSettings, ToolSettings, TemplateSettings, splitting.SplitSettings):
     reward: Reward | list[Reward] | None = None  # in a config: reward(prompts, completions, **columns), or a list
     reward_weights: list[float] | None = None  # one for each reward function; None: they are added up
     preview: int = 0  # print the rollouts of this many prompts, with their rewards and trained tokens, and exit
@@ -100,7 +102,7 @@ class Rollout:
     prompts: list[Prompt]
     completions: list[Completion]
     rewards: Tensor  # (S)
-    cfg: RolloutSettings
+    cfg: RolloutSettings  # the plan's
     world: World
     episodes: Sequence[Episode] = ()  # with tools: for each completion, also the turns between its replies
     parts: dict[str, Tensor] = field(default_factory=dict)  # of several reward functions, each one's scores
@@ -145,10 +147,12 @@ class Prompts:
         self.rows = self._read(cfg.data, "train")
         chat.adopt_system(self.chat, cfg, self._systems)
         val_data = validation_of(cfg)
-        self.train, self.val = hold_out(len(self.rows), 0 if val_data else cfg.val_fraction)
-        if val_data:
-            self.rows += self._read(val_data, "validation")
-            self.val = np.arange(len(self.train), len(self.rows))
+        given = self._read(val_data, "validation") if val_data else []
+        keys, val_keys = ([splitting.key_of(prompt.turns) for prompt in rows] for rows in (self.rows, given))
+        self.train, self.val = splitting.split(keys, cfg, val_keys or None)
+        if given:
+            self.val = np.arange(len(self.rows), len(self.rows) + len(given))
+            self.rows += given
         self.columns = list(dict.fromkeys(name for row in self.rows for name in row.columns))
         sizes = [len(row.ids) + cfg.max_new_tokens for row in self.rows]
         self.longest, self.mean_tokens = max(sizes), sum(sizes) / len(sizes)
@@ -195,12 +199,13 @@ class Prompts:
         if not what.startswith("the field"):  # the reward function gets the other fields
             self.tally.note(what, row.where)
 
-    def of_step(self, model: Transformer, step: int, copies: int = 1) -> Rollout:
-        return self._roll_out(model, of_step(self.train, step, self.cfg.batch_size, self.cfg.seed), copies, step)
+    def roll_out(self, model: Transformer, places: range, step: int, plan: Plan) -> Rollout:
+        """A group of completions for each of the prompts at these places."""
+        return self._roll_out(model, examples_at(places, self.train, self.cfg.seed), plan.group_size, step, plan.cfg)
 
-    def validate(self, model: Transformer, teacher: nn.Module | None = None) -> dict[str, float]:
+    def validate(self, model: Transformer, plan: Plan, teacher: nn.Module | None = None) -> dict[str, float]:
         """Sample each held-out prompt once, as in training, and show a few completions."""
-        rollout = self._roll_out(model, self.val if len(self.val) else self.train[:2], 1, "validation")
+        rollout = self._roll_out(model, self.val if len(self.val) else self.train[:2], 1, "validation", plan.cfg)
         for prompt, completion, reward in zip(rollout.prompts[:2], rollout.completions, rollout.rewards, strict=False):
             say(f"--- reward {reward:.3g} ---\n> {prompt.given}\n{completion.text}")
         metrics = rollout.figures()
@@ -208,9 +213,10 @@ class Prompts:
             metrics["loss"] = (torch.cat(rollout.measure(model)) - torch.cat(rollout.measure(teacher))).mean().item()
         return {f"val_{name}": value for name, value in metrics.items() if len(self.val)}
 
-    def preview(self, model: Transformer, count: int, copies: int = 1) -> str:
+    def preview(self, model: Transformer, plan: Plan) -> str:
         """Rollouts of the first prompts, with their rewards, and with the trained tokens in double brackets."""
-        rollout, blocks = self._roll_out(model, self.train[:count], copies, "preview"), []
+        copies, blocks = plan.group_size, []
+        rollout = self._roll_out(model, self.train[: self.cfg.preview], copies, "preview", plan.cfg)
         for index, ((ids, trained),) in enumerate(rollout.examples):
             first = len(rollout.prompts[index].ids) if index % copies else 0  # a group's prompt is shown once
             parts = "".join(f", {name} {scores[index]:.3g}" for name, scores in rollout.parts.items())
@@ -219,10 +225,15 @@ class Prompts:
             blocks.append(self.chat.marked(ids[first:], trained[first:]))
         return "\n".join(blocks)
 
-    def _roll_out(self, model: Transformer, indices: np.ndarray, copies: int, occasion: object) -> Rollout:
-        cfg, world = self.cfg, self.world
-        write = functools.partial(self._write, model, indices, copies, occasion)
-        mine = retry.halving(write, cfg, "rollout_batch_size", world, len(indices) * copies, copies)
+    def _roll_out(
+        self, model: Transformer, indices: np.ndarray, copies: int, occasion: object, cfg: RolloutSettings
+    ) -> Rollout:
+        world = self.world
+        try:
+            mine = self._write(model, indices, copies, occasion, cfg)
+        except Exception as error:
+            error.add_note(IN_ROLLOUTS)  # if memory ran out, fewer are sampled at once
+            raise
         scores = self._rewards([self.rows[indices[one.place]] for one in mine], mine)
         ordered = sorted(world.gather(list(zip(mine, scores, strict=True))), key=lambda pair: pair[0].place)
         written = [one for one, _ in ordered]
@@ -234,9 +245,11 @@ class Prompts:
         episodes = [one.episode for one in written if one.episode]
         return Rollout(prompts, [one.completion for one in written], total, cfg, world, episodes, parts)
 
-    def _write(self, model: Transformer, indices: np.ndarray, copies: int, occasion: object) -> list[_Written]:
+    def _write(
+        self, model: Transformer, indices: np.ndarray, copies: int, occasion: object, cfg: RolloutSettings
+    ) -> list[_Written]:
         """This process's completions."""
-        cfg, world = self.cfg, self.world
+        world = self.world
         generator = torch.Generator(world.device).manual_seed(stable_hash(cfg.seed, occasion, world.rank))
         by_length = sorted(range(len(indices)), key=lambda place: len(self.rows[indices[place]].ids))
         written: list[_Written] = []
@@ -265,3 +278,13 @@ class Prompts:
             label = f"reward {name}" if len(functions) > 1 else "reward"
             scores.append(rewards.call(function, label, given, texts, columns, self.world))
         return [[column[row] for column in scores] for row in range(len(written))]
+
+
+def reference_model(model: Transformer, plan: Plan) -> Transformer:
+    """The model that a run started from. Under LoRA that is the model itself, within `lora.switched_off`."""
+    trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
+    if not model.adapter or trained.intersection(model.adapter.whole):
+        return build.frozen_model(plan.base, plan.world, is_base=True)
+    if plan.base.adapter:
+        lora.remember_start(model)
+    return model

@@ -7,14 +7,14 @@ _ENOUGH_COMPLETIONS = 256  # in a row without any difference, which is then hard
 
 
 class Stall:
-    def __init__(self, group_size: int) -> None:
-        self.group_size = group_size
+    def __init__(self, group_size: int | None) -> None:
+        self.group_size = group_size  # None: all of a rollout is one group
         self.completions = 0  # since the rewards in a group last differed
         self.has_learnt = self.has_warned = False
 
     def watch(self, rollout: Rollout, is_last: bool) -> float:
         """Returns the fraction of groups whose rewards are all equal."""
-        groups = rollout.rewards.view(-1, self.group_size)
+        groups = rollout.rewards.view(-1, self.group_size or len(rollout.rewards))
         are_equal = (groups == groups[:, :1]).all(dim=1)
         self.completions = self.completions + groups.numel() if are_equal.all() else 0
         if not self.completions:
@@ -31,7 +31,8 @@ class Stall:
         if not any(completion.stopped for completion in rollout.completions):
             limits = "max_new_tokens, max_turns or seq_len" if cfg.tools else "max_new_tokens"
             return f"All were cut off (max_new_tokens={cfg.max_new_tokens}), so raise {limits}"
-        if all(len(set(texts[i : i + self.group_size])) == 1 for i in range(0, len(texts), self.group_size)):
+        size = self.group_size or len(texts)
+        if all(len(set(texts[i : i + size])) == 1 for i in range(0, len(texts), size)):
             return "The model writes the same each time. Unless it has mastered the task, raise temperature"
         if len(rollout.rewards.unique()) > 1:
             return "The reward depends only on the prompt. Check that it reads the completion"

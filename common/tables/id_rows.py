@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from common import finding, vocabulary
-from common.batching import Batch, hold_out, micro_batches, places, shuffled, stable_hash
+from common.batching import Batch, hold_out, micro_batches, shuffled, stable_hash
 from common.console import UserError, excerpt
 from common.parallel import World
 from common.settings import FileSettings
@@ -192,11 +192,9 @@ class IdRows:
         counts = f"{len(self):,} rows to train on, {held_out:,} to validate on"
         return "\n".join([*(table.report() for table in self._tables), counts])
 
-    def batches(
-        self, step: int, batch_size: int, micro_batch_size: int | None, world: World, cuts: int = 1
-    ) -> list[Batch]:
-        """This process's micro-batches for a step, which counts from 1."""
+    def batches(self, places: range, micro_batch_size: int | None, world: World, cuts: int = 1) -> list[Batch]:
+        """This process's micro-batches of the rows at these places. Rows are never cut."""
         count, seed = len(self), self.seed
-        order = [place % count if seed is None else shuffled(place, count, seed) for place in places(step, batch_size)]
+        order = [place % count if seed is None else shuffled(place, count, seed) for place in places]
         shares = micro_batches(self.train[order].tolist(), world.rank, world.size, micro_batch_size)
         return [self.table.batch(share, world) for share in shares]
