@@ -105,6 +105,11 @@ def corpus(cfg: Any, tokenizer: Tokenizer) -> Mixture:
     return open_corpus(settings.updated(seq_len=2**31 if are_ids(settings) else 1), tokenizer)
 
 
+def parts(cfg: Any, tokenizer: Tokenizer) -> list[Any]:
+    """What the pretraining run held out of each source: windows of text, or a selection of rows of ids."""
+    return list(corpus(cfg, tokenizer).val.values())
+
+
 def _training_share(cfg: Any, run: TrainedBy) -> str | None:
     """Whether `cfg.data` is "all" of the run's training data, holds "some" of them, or none."""
     if callable(cfg.data):

@@ -35,9 +35,12 @@ BATCH_TOKENS = 2048
 _CHUNK = 256  # sequences that are sorted by length together
 _Sequence = tuple[np.ndarray, np.ndarray]  # inputs, and their targets with IGNORE where nothing is scored
 # Settings that change a score, with the tasks that can honour them.
-_WRITING = ("chat", "exact", "bleu")
-_TASKS_OF = dict.fromkeys(["system", "chat_template", "template_args"], ("chat", "exact", "preference"))
-_TASKS_OF |= {"metrics": _WRITING, "tools": _WRITING, "limit": (*_WRITING, "ids", "preference", "choice", "last_word")}
+_TASKS_OF = {
+    **dict.fromkeys(["system", "chat_template", "template_args"], ["chat", "exact", "preference"]),
+    "metrics": ["chat", "exact", "bleu"],
+    "tools": ["chat", "exact"],
+    "limit": ["chat", "exact", "bleu", "ids", "preference", "choice", "last_word"],
+}
 
 
 class _Scored(NamedTuple):
@@ -48,7 +51,9 @@ class _Scored(NamedTuple):
     hits: int  # targets that are the likeliest token
     text_nats: float  # without control tokens, which stand for no text
     size: int  # in bytes
-    texts: list[str]  # the prompt, the targets, and the likeliest tokens in their places
+    prompt: str = ""
+    expected: str = ""
+    likeliest: str = ""  # the likeliest token in each target's place
 
 
 def choose(cfg: Any, model: Any) -> str:
@@ -78,10 +83,6 @@ def _sequence(ids: np.ndarray, weights: np.ndarray) -> _Sequence:
     return ids[:-1], np.where(weights[1:] > 0, ids[1:].astype(np.int64), IGNORE)
 
 
-def _nll_and_likeliest(logits: Tensor, *others: Tensor) -> Tensor:
-    return torch.stack([nll(logits, *others), logits.argmax(dim=-1)], dim=1)
-
-
 @dataclass
 class Evaluation:
     cfg: Any  # eval.py's settings
@@ -103,7 +104,7 @@ class Evaluation:
         if callable(cfg.data):
             raise UserError(f"the rows of {name_of(cfg.data)} are no conversations or questions. Text must be in files")
         if self.scores["data"] == held_out.HELD_OUT:
-            spans = [span for part in held_out.corpus(cfg, self.tokenizer).val.values() for span in part.spans]
+            spans = [span for part in held_out.parts(cfg, self.tokenizer) for span in part.spans]
         else:
             settings = SourceSettings(data=cfg.data, val_fraction=0).updated(**cfg.values())
             (source,), _ = open_sources(settings, self.tokenizer, "test")
@@ -123,7 +124,7 @@ class Evaluation:
         """`accuracy` is the fraction of labels predicted right, and `row_accuracy` that of rows without a mistake."""
         cfg = self.cfg
         if self.scores["data"] == held_out.HELD_OUT:
-            (held,) = held_out.corpus(cfg, self.tokenizer).val.values()
+            (held,) = held_out.parts(cfg, self.tokenizer)
             table, indices = held.table, held.indices[: cfg.limit]
         else:
             table = id_rows.read(cfg, cfg.data, "test", self.tokenizer.size, self.seq_len, cfg.limit)
@@ -139,7 +140,7 @@ class Evaluation:
         """Report the loss of each sequence, and of all. Returns a `_Scored` whose fields are columns."""
         scored = self._score(sequences, count)
         for number, one in enumerate(scored if self.shows_rows else [], start=1):
-            self.report.add(f"{unit} {number}", *one.texts, one.nats / one.tokens)
+            self.report.add(f"{unit} {number}", one.prompt, one.expected, one.likeliest, one.nats / one.tokens)
         found: Any = _Scored._make(zip(*scored, strict=True))
         self.report.mean("loss", found.nats, found.tokens)
         self.scores["tokens"] = sum(found.tokens)
@@ -167,9 +168,8 @@ class Evaluation:
             lead = rejected.nats / rejected.tokens - chosen.nats / chosen.tokens
             right.append(0.5 if abs(lead) < 1e-6 else float(lead > 0))  # a tie is neither won nor lost
             margins.append(rejected.nats - chosen.nats)
-            if self.shows_rows:
-                preferred = chosen if right[-1] else rejected
-                self.report.add(rows[number].where, *chosen.texts[:2], preferred.texts[1], right[-1])
+            preferred = chosen if right[-1] else rejected
+            self.report.add(rows[number].where, chosen.prompt, chosen.expected, preferred.expected, right[-1])
         self.report.mean("accuracy", right)
         self.report.mean("margin", margins)
         self.scores["rows"] = len(pairs)
@@ -202,8 +202,8 @@ class Evaluation:
     def last_word(self) -> None:
         """Right if greedy decoding would write the word."""
         for row, (prompt, (word,), _), (one,) in self._options(questions.last_word):
-            likeliest = "".join(one.texts[2:]).strip()
-            self.report.add(row.where, prompt, word, likeliest, float(one.hits == one.tokens), loss=one.nats)
+            is_greedy = float(one.hits == one.tokens)
+            self.report.add(row.where, prompt, word, one.likeliest.strip(), is_greedy, loss=one.nats)
         self.report.mean("accuracy", [shown["score"] for shown in self.report.rows])
         self.report.mean("word_loss", [shown["loss"] for shown in self.report.rows])
         self.scores["perplexity"] = math.exp(min(700, self.scores["word_loss"]))
@@ -298,8 +298,11 @@ class Evaluation:
         pairs = read_pairs(cfg.data, cfg, tally, "test")
         for where, source, target in itertools.islice(pairs, cfg.limit):
             with Row(where, [source, target]).named_in_errors():  # an alphabet may lack a character
-                if max(len(self.tokenizer.encode(text)) for text in (source, target)) >= self.seq_len:
-                    tally.note(f"truncated to seq_len={self.seq_len}", where)
+                sides = [self.tokenizer.encode(text) for text in (source, target)]
+            if max(map(len, sides)) >= self.seq_len:
+                tally.note(f"truncated to seq_len={self.seq_len}", where)
+            if any(self.tokenizer.unknown_id in ids for ids in sides):
+                tally.note("has characters that the tokenizer lacks", where)
             references.setdefault(source, []).append(target)
             places.setdefault(source, where)
         self._count(tally, len(references))
@@ -352,25 +355,32 @@ class Evaluation:
 
     def _score(self, sequences: Iterable[_Sequence], count: int, decoder: Any = None) -> list[_Scored]:
         """Every likelihood comes from here. Rows are padded on the right, where no token sees it."""
-        decode = (decoder or self.tokenizer).decode
         sequences, results = iter(progress("scoring", count, iterable=sequences)), []
 
-        def measure(mine: list[int]) -> Iterator[_Scored]:
-            while mine:
-                size = self.cfg.micro_batch_size or max(1, BATCH_TOKENS // len(chunk[mine[0]][0]))
-                batch, mine = [chunk[index] for index in mine[:size]], mine[size:]
+        def measure(waiting: list[int]) -> Iterator[_Scored]:
+            while waiting:
+                size = self.cfg.micro_batch_size or max(1, BATCH_TOKENS // len(chunk[waiting[0]][0]))
+                batch, waiting = [chunk[index] for index in waiting[:size]], waiting[size:]
                 inputs, targets = (self.world.to_device(translation.padded(side)) for side in zip(*batch, strict=True))
-                values, _ = self.model(inputs.clamp(min=0), targets, measure=_nll_and_likeliest)  # (B, T, 2)
-                for (ids, labels), row in zip(batch, values.cpu().double().numpy(), strict=True):
-                    places = np.flatnonzero(labels != IGNORE)
-                    wanted, losses, likeliest = labels[places], row[places, 0], row[places, 1].astype(int)
-                    sizes = self.tokenizer.token_bytes[wanted]
-                    shown = (ids[: places[0] + 1], wanted, likeliest) if self.shows_rows else ()
-                    texts = [decode(part.tolist()) for part in shown]
-                    hits = (likeliest == wanted).sum()
-                    yield _Scored(losses.sum(), len(wanted), hits, losses[sizes > 0].sum(), int(sizes.sum()), texts)
+                values, _ = self.model(inputs.clamp(min=0), targets, measure=self._nll_and_likeliest)  # (B, T, 2)
+                for sequence, row in zip(batch, values.cpu().double().numpy(), strict=True):
+                    yield self._summed(*sequence, row, decoder or self.tokenizer)
 
         while chunk := list(itertools.islice(sequences, _CHUNK * self.world.size)):
             longest_first = sorted(range(len(chunk)), key=lambda index: -len(chunk[index][0]))
             results += self._in_order(longest_first, measure)
         return results
+
+    def _nll_and_likeliest(self, logits: Tensor, targets: Tensor, *others: Tensor) -> Tensor:
+        is_needed = self.shows_rows or self.scores["task"] in ("ids", "last_word")  # on a CPU, argmax is slow
+        likeliest = logits.argmax(dim=-1) if is_needed else torch.full_like(targets, IGNORE)
+        return torch.stack([nll(logits, targets, *others), likeliest], dim=1)
+
+    def _summed(self, inputs: np.ndarray, targets: np.ndarray, values: np.ndarray, decoder: Any) -> _Scored:
+        places = np.flatnonzero(targets != IGNORE)
+        targets, losses, likeliest = targets[places], values[places, 0], values[places, 1].astype(int)
+        sizes = self.tokenizer.token_bytes[targets]
+        shown = (inputs[: places[0] + 1], targets, likeliest) if self.shows_rows else ()
+        texts = (decoder.decode(ids.tolist()) for ids in shown)
+        hits = (likeliest == targets).sum()
+        return _Scored(losses.sum(), len(targets), hits, losses[sizes > 0].sum(), int(sizes.sum()), *texts)

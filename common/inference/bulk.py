@@ -55,8 +55,9 @@ def _rows(cfg: Any) -> Iterator[Row]:
     paths = finding.files_for(cfg, names, "test").files
     if callable(cfg.data) or any(finding.suffix(path) in finding.TABLES for path in paths):
         for row in rows_for(cfg, cfg.data, "test"):
-            name = {str: "prompt", list: "messages"}.get(type(row.value))
-            yield row._replace(value={name: row.value}) if name else row
+            if isinstance(row.value, str | list):
+                row = row._replace(value={"prompt" if isinstance(row.value, str) else "messages": row.value})
+            yield row
         return
     for path in paths:
         for number, line in enumerate(finding.read_lines(path, cfg.encoding), start=1):

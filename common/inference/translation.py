@@ -145,7 +145,7 @@ def evaluate(
 ) -> tuple[dict[str, Any], list[Completion]]:
     """BLEU and loss over all sources, and what was written for each. Processes share the work, `rows` at a time."""
     limit, targets = model.config.seq_len, list(references.values())
-    sources = encode_sources(list(references), tokenizer, limit, warn=not model.training)
+    sources = encode_sources(list(references), tokenizer, limit, warn=False)
     by_length = sorted(range(len(sources)), key=lambda index: len(sources[index]))
     generator = torch.Generator(world.device).manual_seed(0)
     written: list[tuple[int, Completion]] = []
