@@ -5,6 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import call, last_json, metrics, random_model, write_rows
+from hypothesis import given
+from hypothesis import strategies as st
 
 from common import hf
 from common.console import UserError
@@ -94,6 +96,14 @@ def test_a_bad_benchmark_row_is_named(evaluate, base_run):
 )
 def test_exact_answers(completion, answer, right):
     assert questions.is_right(completion, answer) == right
+
+
+@given(
+    st.integers(-(10**9), 10**9), st.sampled_from([",", "{,}", ",\\!", "\\,", "\u202f", ""]), st.sampled_from("-\u2212")
+)
+def test_a_number_is_read_whole_however_it_is_spelt(number, separator, minus):
+    reply = "So \\boxed{" + f"{number:,}".replace(",", separator).replace("-", minus) + "}."
+    assert questions.is_right(reply, str(number)) and not questions.is_right(reply, str(number + 1000))
 
 
 def test_exact_answers_are_generated_through_the_template(evaluate, chat_run):

@@ -363,8 +363,8 @@ class Evaluation:
                 batch, waiting = [chunk[index] for index in waiting[:size]], waiting[size:]
                 inputs, targets = (self.world.to_device(translation.padded(side)) for side in zip(*batch, strict=True))
                 values, _ = self.model(inputs.clamp(min=0), targets, measure=self._nll_and_likeliest)  # (B, T, 2)
-                for sequence, row in zip(batch, values.cpu().double().numpy(), strict=True):
-                    yield self._summed(*sequence, row, decoder or self.tokenizer)
+                for (ids, labels), row in zip(batch, values.cpu().double().numpy(), strict=True):
+                    yield self._summed(ids, labels, row, decoder or self.tokenizer)
 
         while chunk := list(itertools.islice(sequences, _CHUNK * self.world.size)):
             longest_first = sorted(range(len(chunk)), key=lambda index: -len(chunk[index][0]))

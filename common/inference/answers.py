@@ -86,11 +86,10 @@ class Answerer:
         add_gallery(self.chat, model, cfg)
 
     def encode(self, conversation: Conversation) -> list[int]:
-        """A prompt's ids, uncut. If it has pictures, call `see_pictures` before the model reads them."""
+        """A prompt's ids, which may exceed the context. If it has pictures, call `see_pictures` afterwards."""
         if self.chat:
-            return self.chat.prompt(
-                self.tool_use.offered(conversation) if self.tool_use else conversation, self.model.config.seq_len
-            )
+            conversation = self.tool_use.offered(conversation) if self.tool_use else conversation
+            return self.chat.prompt(conversation, self.model.config.seq_len)
         if any("images" in turn for turn in conversation.messages):
             raise UserError("this model reads no pictures")
         texts = [turn["content"] for turn in conversation.messages]
