@@ -12,7 +12,7 @@ from pathlib import Path
 import paired  # noqa: F401  (it puts the checkout on the path)
 
 import sft
-from common import cli, files, fitting, hf_config, vocabulary
+from common import cli, files, fitting, hf_config, run, vocabulary
 from model import ModelConfig
 
 SHAPES = {  # width, feed-forward width, layers, query heads, and whether the head is the embedding
@@ -31,7 +31,7 @@ FLAGS = "--dry_run --device=cuda --device_memory=1000 --micro_batch_tokens=2048 
 def planned(base: Path, flags: str) -> float:
     arguments = [f"--init_from={base}", f"--data={base / 'rows.jsonl'}", *FLAGS.split(), *flags.split()]
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        sft.main(cli.parse(sft.Settings, [*arguments, "--val_fraction=0", "--max_steps=100"]))
+        run.start(sft.main, cli.parse(sft.Settings, [*arguments, "--val_fraction=0", "--max_steps=100"]))
     return float(re.findall(r"([\d.]+) GB on each device", output.getvalue())[0])
 
 

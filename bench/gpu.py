@@ -157,7 +157,6 @@ class Report:
         self.lines: list[str] = []
         self.details: list[str] = []
         self.statuses: list[str] = []
-        self.kernels: dict[str, list[str]] = {}
         path.parent.mkdir(parents=True, exist_ok=True)
 
     def section(self, title: str) -> None:
@@ -173,8 +172,6 @@ class Report:
         if status == "FAILED" and printed.strip():
             tail = anonymous(printed, self.private).splitlines()[-25:]
             self.details += ["", f"## Last output of: {title}", "", *(f"    {line[:300]}" for line in tail)]
-        for kernels in re.findall(r"^kernels: +(.*\S)", printed, flags=re.MULTILINE)[-1:]:  # earlier: the CPU's run
-            self.kernels.setdefault(kernels, []).append(title)
         text = " ".join(text.split())[:600]
         print(f"  {status:7} {title}: {text}", flush=True)
         cell = text.replace("|", "\\|")
@@ -185,9 +182,6 @@ class Report:
         counts = ", ".join(f"{self.statuses.count(status)} {status.lower()}" for status in ("ok", "FAILED", "skipped"))
         summary = f"{state}: {counts}."
         lines = ["# flatlm on a GPU", "", summary, *self.lines]
-        if self.kernels:
-            lines += ["", "## Kernels", ""]
-            lines += [f"- `{kernels}`: {'; '.join(titles)}" for kernels, titles in self.kernels.items()]
         with self.path.open("w", encoding="utf-8") as file:
             file.write("\n".join([*lines, *self.details, ""]))
             file.flush()

@@ -29,10 +29,10 @@ import torch
 import torch.distributed as dist
 from paired import ROOT, machine
 
-from common import cli, devices, files, hf, model_check, parallel, stdlib
+from common import cli, devices, files, hf, model_check, parallel, run, stdlib
 from common.memory import GB, RUNTIME
 from common.sampling import complete, generate
-from common.settings import DeviceSettings, SamplingSettings
+from common.settings import DeviceSettings, RunSettings, SamplingSettings
 from common.tokenizer import Tokenizer
 from model import ModelConfig
 
@@ -62,12 +62,15 @@ def call(script: str, *configs: str, **values: Any) -> str:
     module = importlib.import_module(script)
     functions = {name: value for name, value in values.items() if callable(value)}
     flags = [f"--{name}={value}" for name, value in values.items() if name not in functions]
-    cfg = cli.parse(module.Settings, [*configs, *flags])
-    vars(cfg).update(functions)  # a command line cannot give these
+    cfg = cli.read(module.Settings, [*configs, *flags])
+    cfg = cfg.updated(**functions)  # a command line cannot give these
     torch.set_float32_matmul_precision("highest")  # an earlier run in half precision has lowered it
     output = _Tee()
     with redirect_stdout(output), suppress(Enough):
-        module.main(cfg)
+        if isinstance(cfg, RunSettings):
+            run.start(module.main, cfg)
+        else:
+            module.main(cfg)
     return output.getvalue()
 
 
@@ -175,7 +178,7 @@ class Jobs:
             config = ModelConfig(**shape, vocab_size=vocab_size, seq_len=2048, tie_embeddings=True, qk_norm=False)
             tokenizer = Tokenizer.load(str(self._tokens(512)))
             with files.new_folder(folder) as draft:
-                hf.save(draft, hf.new(config), tokenizer)
+                hf.save(draft, config.build(), tokenizer)
         return folder
 
     def _sensitive_model(self) -> Path:
@@ -184,7 +187,7 @@ class Jobs:
         if not folder.exists():
             tokenizer = Tokenizer.load(str(self._tokens(512)))
             torch.manual_seed(0)
-            model = hf.new(ModelConfig(**SHAPE, n_kv_head=1, vocab_size=tokenizer.size, seq_len=64))
+            model = ModelConfig(**SHAPE, n_kv_head=1, vocab_size=tokenizer.size, seq_len=64).build()
             for parameter in model.parameters():
                 if parameter.ndim == 2:
                     torch.nn.init.normal_(parameter, std=0.2)

@@ -23,8 +23,7 @@ from unittest import mock
 import torch
 from paired import ROOT
 
-from common import cli, devices, files, hf, memory, parallel, vocabulary
-from common.build import Plan
+from common import cli, devices, files, fitting, hf, memory, parallel, run, stand_in, vocabulary
 from common.stdlib import source_files
 from model import ModelConfig
 
@@ -42,7 +41,7 @@ class Counted(Exception):
 
 def write_base(folder: Path, **shape: Any) -> str:
     """A model of this shape, stored as if in bfloat16. Its tokenizer makes one token of each letter."""
-    model = hf.blank(ModelConfig(**shape, tie_embeddings=True, seq_len=8192))
+    model = stand_in.blank(ModelConfig(**shape, tie_embeddings=True, seq_len=8192))
     for parameter in model.parameters():
         torch.nn.init.zeros_(parameter)
     folder.mkdir()
@@ -91,15 +90,16 @@ def count(job: str, kind: str, arguments: list[str]) -> str:
         pretend_gpu.gpu(kind, count_bytes=True, skip_matmuls=True) as seen,
         mock.patch.object(devices, "tune_cpu"),  # beside a GPU, it would give each freed tensor back to the system
         mock.patch.object(parallel, "accumulate", two_micro_batches),
-        mock.patch.object(Plan, "fit", autospec=True, side_effect=Plan.fit) as fit,
+        mock.patch.object(fitting, "_judge", side_effect=fitting._judge) as judge,
         contextlib.redirect_stdout(io.StringIO()),
     ):
         with contextlib.suppress(Counted):
-            script.main(cfg)
-        plan = fit.call_args.args[0]
-        announced = plan.peak().device
-        plan.cfg.micro_batch_tokens = max(sizes)  # long examples cannot fill a micro-batch to its limit
-        planned = plan.peak().device - memory.RUNTIME[device]
+            run.start(script.main, cfg)
+        need = judge.call_args.args[0]
+        announced = need.peak().device
+        if need.plan.packs:  # long examples cannot fill a micro-batch to its limit
+            need = need.variant(micro_batch_tokens=max(sizes))
+        planned = need.peak().device - memory.RUNTIME[device]
     counted = seen.peak_bytes
     return (
         f"counted {counted / 1e9:.2f} GB, planned {planned / 1e9:.2f} GB ({planned / counted - 1:+.0%}) "

@@ -15,7 +15,7 @@ import torch
 import transformers
 from paired import machine, timed
 
-from common import files, hf, hf_config, tensors
+from common import files, hf, hf_config, stand_in, tensors
 from common.chat import chat
 from common.chat.examples import Examples, ExampleSettings
 from common.tables.rows import rows_of
@@ -87,7 +87,7 @@ def disk(data: Path, scratch: Path) -> None:
 def memory(data: Path | None, scratch: Path) -> None:
     config = ModelConfig(**QWEN3_4B, vocab_size=151936, seq_len=4096, tie_embeddings=True)  # type: ignore[arg-type]
     with torch.device("meta"):
-        shapes = {name: weight.shape for name, weight in hf.weights(hf.blank(config)).items()}
+        shapes = {name: weight.shape for name, weight in hf.weights(stand_in.blank(config)).items()}
     weights = ((name, torch.randn(shape) * 0.02 + (len(shape) == 1)) for name, shape in shapes.items())
     (base := scratch / "base").mkdir()
     tensors.save(base, "model", ((name, weight.bfloat16()) for name, weight in weights), tensors.SHARD_BYTES)

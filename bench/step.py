@@ -13,7 +13,7 @@ import torch
 from paired import machine, spread, timed
 
 import pretrain
-from common import cli, devices, kernels
+from common import cli, devices
 from common.hf_config import new_config
 from common.optim import clip_and_step, make_optimizer
 from common.parallel import World
@@ -32,8 +32,7 @@ def stepper(recipe: str, *flags: str) -> tuple[Callable[[int], float], float, in
     """A function that gives the mean seconds of so many steps; and a step's FLOPs and tokens."""
     cfg = cli.parse(pretrain.Settings, [f"config/{recipe}.py", "--data=unused", "--dtype=float32", *flags])
     world = World(CPU, devices.choose_dtype(cfg.dtype, CPU))
-    model = Transformer(new_config(cfg, vocab_size=cfg.vocab_size, seq_len=cfg.seq_len))
-    kernels.speed_up(model, world)
+    model = Transformer(new_config(cfg, vocab_size=cfg.vocab_size))
     optimizer, scaler = make_optimizer(model, cfg), torch.amp.GradScaler("cpu", enabled=False)
     tokens = torch.randint(cfg.vocab_size, (cfg.batch_size, cfg.seq_len))
 

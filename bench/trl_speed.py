@@ -23,7 +23,7 @@ from typing import Any
 import torch
 from paired import machine, spread, timed
 
-from common import cli, hf
+from common import cli, hf, run
 from common.chat import chat
 from common.chat.conversations import FieldSettings, parse, parse_pair
 from common.run import Run
@@ -60,7 +60,7 @@ def train_ours(args: argparse.Namespace, scratch: Path, clock: list[float]) -> N
     (scratch / "task.py").write_text(f"from __main__ import {args.reward} as reward" if args.stage == "grpo" else "")
     cfg = cli.parse(script.Settings, [str(scratch / "task.py"), *(f"--{k}={v}" for k, v in flags.items())])
     cfg = cfg.updated(report=lambda row: clock.append(time.perf_counter()))
-    script.main(cfg)
+    run.start(script.main, cfg)
 
 
 def train_trl(args: argparse.Namespace, scratch: Path, clock: list[float]) -> None:

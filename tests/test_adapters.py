@@ -98,7 +98,7 @@ def test_a_second_adapter_names_its_true_base(tmp_path, chat_run, run, capsys, m
     monkeypatch.chdir(tmp_path)
     call("sft", **run, init_from=chat_run, out_dir="first")
     call("sft", **run, init_from="first", out_dir="second")
-    assert "To go on training the first adapter, give --init_from=first/adapter" in capsys.readouterr().err
+    assert "To go on training its own adapter, give --init_from=first/adapter" in capsys.readouterr().err
     spec = json.loads((tmp_path / "second/adapter/adapter_config.json").read_text())
     assert spec["base_model_name_or_path"] == str(tmp_path / "first")
     assert spec["trainable_token_indices"] is None  # a chat model needs no token rows, which vLLM would refuse

@@ -138,7 +138,7 @@ def test_label_smoothing_by_hand():
 @pytest.mark.parametrize("changes", [{}, {"lora_rank": 2, "lr": 0.02}], ids=str)
 def test_the_first_loss_is_ln_2_and_the_preference_is_learnt(tune, changes):
     rows = metrics(tune(**changes))
-    assert rows[0]["loss"] == pytest.approx(math.log(2), abs=1e-5) and rows[0]["accuracy"] == 0
+    assert rows[0]["loss"] == pytest.approx(math.log(2), abs=1e-5) and rows[0]["accuracy"] == 0.5
     assert rows[-1]["val_accuracy"] == 1 and rows[-1]["val_margin"] > 0.1
 
 

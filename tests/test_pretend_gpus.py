@@ -95,7 +95,7 @@ def test_a_faulty_gpu_kernel_is_switched_off_with_one_notice(stages, how):
         with mock.patch.object(varlen, "varlen_attn", spoilt):
             result = stages.run("sft", device="cuda", dtype="auto", compile=False)
     (notice,) = [line for line in result.notices.splitlines() if "is switched off" in line]
-    assert "variable-length flash attention" in notice
+    assert notice.startswith("packing")
     stages.assert_follows_the_cpu("sft", result._replace(notices=""), TOLERANCES["ampere"])
 
 
