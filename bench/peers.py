@@ -39,7 +39,7 @@ def times_as_fast(ours: list[Result], theirs: Result) -> float:
 
 
 def curve_of(lines: Lines, scale: float = 1.0) -> list[tuple[float, float]]:
-    found = ((second, re.match(r"(?:step|iter) .*?\bloss:? ([\d.]+)", line)) for second, line in lines)
+    found = ((second, re.match(r"(?:step|iter) .*?\b(?:sampled_)?loss:? ([\d.]+)", line)) for second, line in lines)
     return [(second, scale * float(match[1])) for second, match in found if match]
 
 

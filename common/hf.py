@@ -118,7 +118,8 @@ def save(folder: Path | None, model: Any, tokenizer: Tokenizer, dtype: torch.dty
     """
     if not folder and not sharding.of(model):
         return
-    named = model.adapter.merged_weights(dtype) if model.adapter else weights(model).items()
+    merged = model.adapter.merged_weights(dtype) if model.adapter else weights(model).items()
+    named: Iterable = ((name, weight.to(dtype) if weight.is_floating_point() else weight) for name, weight in merged)
     if model.config.is_foreign:
         named = _as_its_family_stores(model, named, dtype)
     tensors.save(folder, "model", named, tensors.shard_bytes(model))

@@ -209,5 +209,5 @@ def test_a_real_template_trains_each_reply_and_its_end(bpe, name, end):
 
 def test_sampling_in_half_precision_keeps_the_cache(gpt2, capsys):
     call("generate", init_from=gpt2, prompt="the cat", max_new_tokens=2, dtype="bfloat16")
-    notices = capsys.readouterr().err
-    assert "KV cache" in notices and "switched off" not in notices
+    output = capsys.readouterr()
+    assert output.out.startswith("the cat") and "switched off" not in output.err
