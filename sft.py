@@ -33,7 +33,9 @@ from model import Measure, Transformer, nll
 @dataclass(kw_only=True)
 class Settings(TuneSettings, ObjectiveSettings, VisionSettings, TemplateSettings, ConversationSettings):
     out_dir: str = "out/sft"
-    epochs: float | None = 2.0
+    epochs: float | None = None  # passes over the data; None: 2, unless max_steps or max_minutes is set
+    # lengthen a run in epochs to this many steps; None: 60 in sft.py, unless you give the length
+    min_steps: int | None = None  # type: ignore[assignment]
     dropout: float = 0.0  # dropout on the embedding and on each layer's output
     preview: int = 0  # print this many examples, with the trained tokens in [[ ]], and exit
     projector_only: bool = False  # with a vision_tower: freeze the language model
@@ -42,6 +44,11 @@ class Settings(TuneSettings, ObjectiveSettings, VisionSettings, TemplateSettings
     MAIN += ["batch_size", "lr", "lora_rank", "quantize", "val_fraction", "dry_run"]
 
     def __post_init__(self) -> None:
+        has_length = (self.max_steps, self.epochs, self.max_minutes) != (None, None, None)
+        if not has_length:
+            self.derive(epochs=2.0)
+        if self.min_steps is None:  # two epochs of a hundred rows are 10 steps, too few to learn a task
+            self.derive(min_steps=0 if has_length else 60)
         super().__post_init__()
         if callable(self.teacher):  # a function is given plain rows, one conversation each
             self.derive(packing=False)

@@ -45,11 +45,32 @@ def as_begun(cfg: Any) -> Any:
     names = [name for name in begun if values.get(name, False) is None]
     if record := _record_of(values):
         begun |= {"split_by_prompt": False} | upgrade(record)["settings"]
+        if isinstance(begun["use_splits"], str):  # an earlier release began it
+            names += _changed_defaults(cfg, begun) & values.keys() & begun.keys()
         if "split_by_prompt" in values:  # it may have begun before cutting rows, or choosing a reply, was refused
             cfg = cfg.updated(given=cfg.given | {"seq_len", "response_field"})
     if cfg.use_splits == (begun["use_splits"] not in (False, "0.1")):
         names.append("use_splits")
     return cfg.updated(**{name: begun[name] for name in names})
+
+
+def _changed_defaults(cfg: Any, begun: dict[str, Any]) -> set[str]:
+    """The settings that a default or a recipe gave other values in format 2, unless this command chooses them."""
+    names = {"system"} - cfg.given  # config/support.py had one
+    length = {"max_steps", "epochs", "max_minutes", "min_steps"}
+    if "projector_only" in begun and not length & cfg.given:  # sft.py had no least number of steps
+        names |= length
+    if begun.get("warmup_steps") and getattr(cfg, "warmup_ratio", None) and "warmup_ratio" not in cfg.flags:
+        names |= {"warmup_steps", "warmup_ratio"}  # config/laptop.py and config/minimind.py counted steps
+    return names
+
+
+def former_number(value: float, number_format: str) -> str:
+    """Format 2 read a number in a workbook in full. Of its format, it kept only a percent sign and leading zeros."""
+    if number_format.endswith("%"):
+        return f"{value * 100:.15g}%"
+    text = str(value) if isinstance(value, int) else f"{value:.15g}"
+    return text.zfill(len(number_format)) if set(number_format) == {"0"} else text
 
 
 def _record_of(values: dict[str, Any]) -> dict[str, Any]:

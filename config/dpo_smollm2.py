@@ -5,7 +5,6 @@ out_dir = "out/smollm2-dpo"
 batch_size = 8
 epochs = 1
 lr = 3e-5
-val_fraction = 0.1
 
 log_every = 2
 eval_every = 50

@@ -13,9 +13,8 @@ seq_len = 512
 batch_size = 128
 epochs = 1
 schedule = "wsd"
-warmup_steps = 50
+warmup_ratio = 0.02  # your text decides the number of steps
 
 eval_every = 250
 save_every = 0
-save_minutes = 10
 sample_prompts = ["The"]

@@ -14,7 +14,7 @@ batch_size = 64
 micro_batch_size = 8
 epochs = 1
 schedule = "wsd"
-warmup_steps = 50
+warmup_ratio = 0.02  # your text decides the number of steps
 
 eval_every = 500
 save_every = 500

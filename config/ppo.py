@@ -3,8 +3,7 @@
 from common.recipes.arithmetic import training_problems
 
 init_from = "out/arithmetic"
-data = training_problems
-val_fraction = 0.04
+data = training_problems  # they come with validation problems that no stage trains on
 out_dir = "out/ppo"
 
 

@@ -14,4 +14,3 @@ offload = True  # the embedding and the blocks' saved inputs stay in the host's 
 
 log_every = 1
 eval_every = 50
-save_minutes = 10

@@ -13,4 +13,3 @@ activation_checkpointing = True
 
 log_every = 1
 eval_every = 50
-save_minutes = 10

@@ -4,11 +4,9 @@
 init_from = "HuggingFaceTB/SmolLM2-135M"
 out_dir = "out/smollm2-chat"
 
-seq_len = 2048
 batch_size = 16
 epochs = 1
 min_steps = 30  # in fewer, a base model does not learn to answer and stop
-val_fraction = 0.05
 
 log_every = 5
 eval_every = 100

@@ -3,11 +3,8 @@
 init_from = "HuggingFaceTB/SmolLM2-135M-Instruct"
 data = "examples/support.csv"
 out_dir = "out/support"
-system = "You answer customers' questions for Mill Lane Bikes."
 
-val_fraction = 0.2  # so few rows need a large held-out part for scores that mean something
 batch_size = 8
-epochs = 6
 lr = 3e-4
 
 log_every = 10

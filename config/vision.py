@@ -6,8 +6,6 @@ image_tokens = 16
 out_dir = "out/vision"
 
 batch_size = 16
-epochs = 2
-val_fraction = 0.05
 
 eval_every = 100
 save_every = 100

@@ -25,6 +25,10 @@ def held_out_problems() -> Iterator[dict[str, str]]:
     yield from _problems()[:HELD_OUT]
 
 
+# As a recipe's val_data, the sums would also validate a user's own --data.
+training_problems.validation = held_out_problems  # type: ignore[attr-defined]
+
+
 def worked_examples() -> str:
     """A file of the training problems with their answers, for pretraining."""
     text = "text\n" + "".join(f"{row['prompt']}{row['answer']}\n" for row in training_problems())

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
+from typing import NamedTuple
 
 from common import finding
 from common.console import UserError, excerpt
@@ -20,9 +21,15 @@ Grid = Iterator[tuple[str, list[str] | UserError]]  # each row's place, and its 
 Rows = Iterator[tuple[str, dict[str, str] | UserError]]
 
 
-def find_header(rows: list[list[str]], known: Set[str], optional: bool) -> int | None:
-    """The header's index in `rows`, counting blank rows too. None if no row stands out by its `known` names."""
-    counts = [len(known & {cell.strip().lower() for cell in cells}) for cells in rows]
+class Reading(NamedTuple):
+    known: Set[str]  # the names that tell a header
+    optional: bool  # a table without any of them has no header
+    former: bool  # as the earlier releases read
+
+
+def find_header(rows: list[list[str]], reading: Reading) -> int | None:
+    """The header's index in `rows`, counting blank rows too. None if no row stands out by its known names."""
+    counts = [len(reading.known & {cell.strip().lower() for cell in cells}) for cells in rows]
     if not any(counts):
         return None
     place = counts.index(max(counts))
@@ -32,9 +39,9 @@ def find_header(rows: list[list[str]], known: Set[str], optional: bool) -> int |
     after_gap = not _filled(rows[place - 1])
     if any(counts[:place]):  # either the header came earlier, or a note such as `Source,survey`
         first = next(number for number, count in enumerate(counts) if count)
-        return place if after_gap else find_header(rows[: first + 1], known, optional)
+        return place if after_gap else find_header(rows[: first + 1], reading)
     # One name alone may be data, as in a dictionary, so then the rows above must look like a title.
-    like_title = max(widths) < _filled(rows[place]) or (after_gap and not optional)
+    like_title = max(widths) < _filled(rows[place]) or (after_gap and not reading.optional)
     return place if counts[place] > 1 or like_title else None
 
 
@@ -47,10 +54,11 @@ def notice_title(where: str, above: list[list[str]]) -> None:
         notice_once(f"{where} is the header. What stands above it is left out: {excerpt(texts)}")
 
 
-def named(grid: Grid, known: Set[str], has_header: bool, advice: str) -> Rows:
+def named(grid: Grid, reading: Reading, has_header: bool, advice: str) -> Rows:
     """Without a header, columns are called 1, 2 and so on."""
     header: list[str] = []
     unnamed: list[int] = []
+    known = frozenset() if reading.former else reading.known
     for where, cells in grid:
         if isinstance(cells, UserError):
             yield where, cells
@@ -62,7 +70,7 @@ def named(grid: Grid, known: Set[str], has_header: bool, advice: str) -> Rows:
             if max(counts.values()) > 1:
                 raise UserError(f"{where}: the header names a column twice: {excerpt(header)}")
             first = header.index(next(filter(None, header)))  # before it stands pandas' index, which has no name
-            unnamed = [column for column in range(first, len(header)) if not header[column]]
+            unnamed = [column for column in range(first, len(header)) if not (header[column] or reading.former)]
         elif not header:
             header = [str(number + 1) for number in range(len(cells))]
             yield where, dict(zip(header, cells, strict=True))
@@ -78,8 +86,7 @@ def named(grid: Grid, known: Set[str], has_header: bool, advice: str) -> Rows:
                 yield where, dict(zip(header, cells, strict=False))
 
 
-def read_csv(path: Path, encoding: str, known: Set[str], optional: bool, quotes: bool | None) -> Rows:
-    """If the header is `optional`, a table without any `known` name has none."""
+def read_csv(path: Path, encoding: str, reading: Reading, quotes: bool | None) -> Rows:
     csv.field_size_limit(finding.MAX_ROW)
     lines = list(itertools.islice(finding.read_lines(path, encoding), 200))
     if lines and re.fullmatch(r"```\w*\s*", lines[0]):
@@ -90,12 +97,12 @@ def read_csv(path: Path, encoding: str, known: Set[str], optional: bool, quotes:
         top.append([cell.strip(' "\n') for cell in line.split(_separator(path, [line]))])
         if line.count('"') % 2:  # the lines that follow may lie within a cell
             break
-    place = find_header(top, known, optional)
+    place = find_header(top, reading)
     if place:
         skipped += place
         notice_title(f"{path}, line {skipped + 1}", top[:place])
 
-    has_header = place is not None or not optional
+    has_header = place is not None or not reading.optional
     lines = [line for line in lines[skipped:] if line.strip()][:100] or [","]
     separator = _separator(path, lines[:1] if has_header else lines)
     if place is not None and separator not in lines[0] and separator != "\t":
@@ -104,7 +111,7 @@ def read_csv(path: Path, encoding: str, known: Set[str], optional: bool, quotes:
     if quotes is None:
         quotes = separator != "\t" or _is_quoted(path, encoding, skipped)
     grid = _grid(path, encoding, skipped, separator, quotes, padded)
-    yield from named(grid, known, has_header, f"Name its column, or put quotes around text with {separator!r}")
+    yield from named(grid, reading, has_header, f"Name its column, or put quotes around text with {separator!r}")
 
 
 def _grid(path: Path, encoding: str, skipped: int, separator: str, quotes: bool, padded: bool) -> Grid:

@@ -62,21 +62,23 @@ def read_rows(
     encoding: str = UTF8,
     fields: Set[str] = frozenset(),
     quotes: bool | None = None,
+    former: bool = False,
 ) -> Iterator[Row]:
     """The rows of a table, without the blank ones.
 
     A CSV or a sheet has no header if it has none of `header_names`. `fields` are the field names that the user set.
     These and the usual field names tell a header from a title, and a row from an object that wraps rows.
+    `former` reads as the earlier releases did, for a run that one of them began.
     """
     kind = suffix(path)
     if kind not in TABLES:
         raise UserError(f"{path}: expected a table, named {', '.join(sorted(TABLES))}. If it is one, rename it")
-    optional = header_names is not None
     known = _USUAL_FIELDS | {name.lower() for name in fields} if header_names is None else header_names
+    reading = grids.Reading(known, header_names is not None, former)
     if kind in (".csv", ".tsv"):
-        rows = grids.read_csv(path, encoding, known, optional, quotes)
+        rows = grids.read_csv(path, encoding, reading, quotes)
     elif kind == ".xlsx":
-        rows = workbooks.read(path, known, optional)
+        rows = workbooks.read(path, reading)
     elif kind == ".json":
         rows = json_rows.read(path, encoding, known)
     elif kind in (".jsonl", ".ndjson"):

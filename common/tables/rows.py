@@ -46,9 +46,10 @@ def rows_for(
         passed |= {path: "not a table" for path in paths if path in others}
     for text in filter(None, [report, finding.describe_passed(passed)]):
         notice_once(text)
+    fields, former = fields | named_fields(cfg), cfg.use_splits in RELEASES
     for path in paths:
         if path not in passed:
-            yield from records.read_rows(path, header_names, cfg.encoding, fields | named_fields(cfg), cfg.quotes)
+            yield from records.read_rows(path, header_names, cfg.encoding, fields, cfg.quotes, former)
 
 
 def rows_of(data: RowSource) -> Iterator[Row]:
@@ -78,9 +79,14 @@ def named_fields(cfg: BaseSettings) -> set[str]:
 
 
 def validation_of(cfg: RowSettings) -> RowSource:
-    """`val_data`, or else the validation files that come with `data`. None leaves it to val_fraction."""
-    if cfg.val_data or callable(cfg.data):
+    """`val_data`, or else the validation rows that come with `data`. None leaves it to val_fraction."""
+    if cfg.val_data:
         return cfg.val_data
+    if callable(cfg.data):  # a function may name another, as in common/recipes/arithmetic.py
+        if not hasattr(cfg.data, "validation") or cfg.val_fraction == 0 or cfg.use_splits in (False, *RELEASES):
+            return None
+        cfg.pass_over(cfg.given & {"val_fraction"}, f"{name_of(cfg.data)} comes with validation rows")
+        return cfg.data.validation
     paths = files_of(cfg, cfg.data, "train").validation
     return [str(path) for path in paths if finding.suffix(path) in finding.TABLES] or None
 

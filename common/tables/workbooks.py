@@ -7,13 +7,12 @@ import warnings
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Set
 from decimal import ROUND_HALF_UP, Decimal
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import iterparse
 
-from common import finding
+from common import finding, upgrade
 from common.console import UserError
 from common.finding import notice_once
 from common.tables import grids
@@ -24,7 +23,7 @@ _PART = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*\]|(?i:general)|E\+0+|.')
 _DIGITS = ("0", "#", "?")
 
 
-def read(path: Path, known: Set[str], optional: bool) -> grids.Rows:
+def read(path: Path, reading: grids.Reading) -> grids.Rows:
     """All visible sheets with a known column, or else the only sheet."""
     openpyxl = finding.library("openpyxl", path)
     with finding.open_file(path) as file, finding.open_file(path) as again:
@@ -34,7 +33,7 @@ def read(path: Path, known: Set[str], optional: bool) -> grids.Rows:
                 formulas = openpyxl.load_workbook(again, read_only=True)
             sheets: dict[str, tuple[int | None, grids.Grid]] = {}  # the header's row, and the grid from there on
             for sheet in results.worksheets:
-                grid = _grid(path, sheet, formulas[sheet.title])
+                grid = _grid(path, sheet, formulas[sheet.title], reading.former)
                 start = list(itertools.islice(grid, grids.SEARCHED))
                 top = [cells if isinstance(cells, list) else [] for _, cells in start]
                 if len(start) < grids.SEARCHED and not any(map(any, top)):
@@ -42,24 +41,27 @@ def read(path: Path, known: Set[str], optional: bool) -> grids.Rows:
                 if sheet.sheet_state != "visible":
                     notice_once(f"{path}: the sheet '{sheet.title}' is hidden, and is left out")
                     continue
-                place = grids.find_header(top, known, optional)
+                place = grids.find_header(top, reading)
                 if place:
                     grids.notice_title(start[place][0], top[:place])
                 sheets[sheet.title] = place, itertools.chain(start[place:], grid)
-            for title in _chosen(path, {title: place is not None for title, (place, _) in sheets.items()}):
-                place, grid = sheets[title]
-                yield from grids.named(grid, known, place is not None or not optional, "Give each column a name")
+            has_header = {title: place is not None for title, (place, _) in sheets.items()}
+            for title in _chosen(path, has_header, reading.former):
+                _, grid = sheets[title]
+                yield from grids.named(
+                    grid, reading, has_header[title] or not reading.optional, "Give each column a name"
+                )
         except _DAMAGE as error:
             raise UserError(f"{path} is not a readable Excel workbook: {error}. Save it again as .xlsx") from error
 
 
-def _chosen(path: Path, has_header: dict[str, bool]) -> list[str]:
+def _chosen(path: Path, has_header: dict[str, bool], former: bool) -> list[str]:
     if len(has_header) < 2:
         return list(has_header)
     chosen = [title for title in has_header if has_header[title]]
     if not chosen:
         raise UserError(f"{path}: none of the sheets {list(has_header)} has a known column. Name the columns to read")
-    if len({finding.split_named(title) or "train" for title in chosen}) > 1:
+    if len({finding.split_named(title) or "train" for title in chosen}) > 1 and not former:
         raise UserError(f"{path}: the sheets {chosen} are splits. Save each as a file, in one folder")
     others = [title for title in has_header if title not in chosen]
     left_out = f". {others} have no known column, and are left out" if others else ""
@@ -67,15 +69,15 @@ def _chosen(path: Path, has_header: dict[str, bool]) -> list[str]:
     return chosen
 
 
-def _grid(path: Path, results: Any, formulas: Any) -> grids.Grid:
+def _grid(path: Path, results: Any, formulas: Any, former: bool) -> grids.Grid:
     for sheet in (results, formulas):
         sheet.reset_dimensions()  # some writers state a wrong size, which would cut the sheet short
-    merges = _merges(results)
+    merges = {} if former else _merges(results)
     merged: dict[int, tuple[int, str]] = {}  # by column: the last row that a merged cell covers, and its text
     for number, (cells, written) in enumerate(zip(results.rows, formulas.rows, strict=True), start=1):
         where = f"{path}, sheet '{results.title}', row {number}"
         try:
-            texts = list(map(_text, cells, written))
+            texts = list(map(_text, cells, written, itertools.repeat(former)))
         except UserError as error:
             yield where, UserError(f"{where}: {error}")
             continue
@@ -83,7 +85,7 @@ def _grid(path: Path, results: Any, formulas: Any) -> grids.Grid:
             if number <= last and any(texts):  # merging may also just make one row taller
                 texts += [""] * (column + 1 - len(texts))
                 texts[column] = text
-        merged |= {column: (last, texts[column]) for column, last in merges[number] if column < len(texts)}
+        merged |= {column: (last, texts[column]) for column, last in merges.get(number, []) if column < len(texts)}
         yield where, texts
 
 
@@ -101,7 +103,7 @@ def _merges(sheet: Any) -> dict[int, list[tuple[int, int]]]:
     return merges
 
 
-def _text(cell: Any, written: Any) -> str:
+def _text(cell: Any, written: Any, former: bool) -> str:
     value = cell.value
     if cell.data_type == "e":
         raise UserError(f"the cell {cell.coordinate} holds the error {value}. Mend it")
@@ -115,6 +117,8 @@ def _text(cell: Any, written: Any) -> str:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
+        if former:
+            return upgrade.former_number(value, cell.number_format)
         if (text := shown(value, cell.number_format)) is None:
             problem = f"the cell {cell.coordinate} has the number format {cell.number_format}, which flatlm cannot show"
             raise UserError(f"{problem}. Save the sheet as CSV, which holds what you see")
@@ -122,7 +126,7 @@ def _text(cell: Any, written: Any) -> str:
     # How Excel shows a date depends on the computer's region, so dates are in ISO form.
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return str(value.date())
-    if isinstance(value, datetime.datetime | datetime.time) and "s" not in cell.number_format.lower():
+    if isinstance(value, datetime.datetime | datetime.time) and "s" not in cell.number_format.lower() and not former:
         return str(value).removesuffix(":00")
     return str(value)
 
@@ -161,7 +165,7 @@ def shown(value: float, number_format: str) -> str | None:
     whole = whole.lstrip("0").zfill(sum(parts[i] == "0" for i in whole_slots))
     decimals = decimals.rstrip("0").ljust(sum(parts[i] == "0" for i in decimal_slots), "0")
     if whole and any(i < slots[-1] for i in commas):
-        whole = f"{int(whole):,}"
+        whole = re.sub(r"\B(?=(\d{3})+$)", ",", whole)
 
     for i in slots + commas:
         texts[i] = ""
