@@ -263,7 +263,8 @@ class FewRowsLinear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         weight, width, height = self.weight, self.in_features, self.out_features
-        few_rows = torch.is_inference_mode_enabled() and BLAS_ROWS * width < x.numel() <= 64 * width
+        is_decoding = not torch.is_grad_enabled() and torch.is_inference_mode_enabled()  # the compiler knows the first
+        few_rows = is_decoding and BLAS_ROWS * width < x.numel() <= 64 * width
         if not few_rows or height % 32 or not x.is_cpu or weight.dtype != torch.float32:
             return F.linear(x, weight, self.bias)
         rows = x.reshape(-1, width).contiguous()

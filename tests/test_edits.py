@@ -95,7 +95,7 @@ def test_other_code_neither_resumes_nor_scores_nor_samples_a_run(tmp_path, text_
 
     with (tmp_path / "model.py").open("a") as file:  # a further edit that computes the same
         file.write("SCALE = 2\n")
-    scored = json.loads(run_in(tmp_path, "eval.py", "--init_from=run", "--dtype=float32").splitlines()[-1])
+    scored = json.loads(re.findall(r"{.*}", run_in(tmp_path, "eval.py", "--init_from=run", "--dtype=float32"))[-1])
     assert scored["loss"] == pytest.approx(metrics(tmp_path / "run", "val_loss")[-1], rel=1e-4)
 
 

@@ -67,7 +67,8 @@ def test_changed_model_code_is_noticed(base_run, monkeypatch, capsys):
     monkeypatch.setattr(model_file.MLP, "forward", lambda self, x: self.down_proj(self.up_proj(x).relu()))
     with pytest.raises(UserError, match="transformers computes something else"):
         call("eval", init_from=base_run, check_hf=True)
-    assert "Has model.py changed" in capsys.readouterr().err
+    with pytest.raises(UserError, match="model.py has changed"):
+        hf.load(str(base_run), CPU)
 
 
 def test_new_parameters_are_saved_and_loading_is_strict(tmp_path, bpe):

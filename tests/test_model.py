@@ -107,6 +107,7 @@ def test_balance_loss_by_hand_and_without_padding():
 @pytest.mark.parametrize("changes", [{}, {"sliding_window": 3, "full_layers": [0]}], ids=str)
 def test_the_dense_model_compiles_to_one_graph(changes):
     model, inputs = random_model(**changes).train(), tokens(2, 8)
+    torch.compiler.reset()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     grads = [gradients(model, forward(inputs, inputs)[0].sum()) for forward in (compiled, model)]
     torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)

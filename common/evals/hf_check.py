@@ -19,7 +19,7 @@ def compare_with_transformers(name: str) -> dict[str, Any]:
     folder = stored.top_folder
     if stored.model_type == "flatlm":
         raise UserError(f"{folder} has an edit or an option that no stock model has, so transformers does not open it")
-    model, tokenizer = hf.load(str(folder), torch.device("cpu"))
+    model, tokenizer = hf.load(str(folder), torch.device("cpu"), allow_changed_code=True)
     ordinary = sorted(set(tokenizer.vocab.values()) - set(tokenizer.special.values()))
     text = tokenizer.decode(ordinary[:: max(1, len(ordinary) // 64)])
     ids = tokenizer.prefix + tokenizer.encode(text)
