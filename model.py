@@ -534,7 +534,7 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | No
     """PyTorch's attention, from and to (B, H, T, head_dim). Without a mask it is causal."""
     B, H, T, head_dim = q.shape
     group = H // k.size(1)  # query heads that share their keys and values
-    is_causal = mask is None and T > 1
+    is_causal = False if T == 1 else mask is None  # so written, it stays a plain bool under the compiler
     if T == 1 and (mask is None or mask.shape[-3:-2] != (H,)):  # a group's heads can go as one sequence
         q = q.reshape(B, -1, group, head_dim)
     elif q.is_cuda and group > 1 and not (mask is None and has_flash(q)):

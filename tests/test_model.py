@@ -111,6 +111,8 @@ def test_the_dense_model_compiles_to_one_graph(changes):
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     grads = [gradients(model, forward(inputs, inputs)[0].sum()) for forward in (compiled, model)]
     torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
+    longer = tokens(3, 12)  # a second shape compiles again, with symbolic sizes
+    torch.testing.assert_close(compiled(longer, longer)[0], model(longer, longer)[0])
 
 
 def test_a_hook_keeps_the_logits_that_it_saw():

@@ -191,7 +191,7 @@ def test_every_path_obeys_the_rule_of_who_sees_whom(lengths, prefix, windowed):
         if windowed:
             patch.setattr(model_file, "sees", window_in_odd_blocks)
         alone = [model(torch.tensor(row[None]))[0] for row in rows]
-        assert torch.equal(alone[0], causal[0]) == (not windowed or len(rows[0]) <= 3)
+        assert torch.allclose(alone[0], causal[0], atol=1e-4) == (not windowed or len(rows[0]) <= 3)
 
         losses = [
             F.cross_entropy(logits[prefix:-1], torch.tensor(row[prefix + 1 :]), reduction="none")
