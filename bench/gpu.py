@@ -1,10 +1,10 @@
-"""Check and time flatlm on this machine's GPU, in under eight minutes and without a network, and write a report.
+"""Check and time flatlm on this machine's GPU, in under ten minutes and without a network, and write a report.
 
     python bench/gpu.py
     python bench/gpu.py PATH/TO/nanoGPT novels/     also race nanoGPT, on 20 MB of text or more; that takes longer
     python bench/gpu.py --device cpu                try this script out, with tiny models
 
-The report names no user and no folder. The exit status is 1 if anything failed.
+The report names no user and no folder. The exit status is 0 only if jobs ran, and none failed or was skipped.
 """
 
 # This file schedules and reports. It imports no torch, so that nothing a driver does can take the report with it.
@@ -14,7 +14,6 @@ import getpass
 import json
 import os
 import platform
-import queue
 import re
 import signal
 import subprocess
@@ -28,10 +27,15 @@ from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 WORKER = [sys.executable, str(ROOT / "bench/gpu_jobs.py")]
-SECONDS = 460  # for all but the race. The rest of eight minutes is for tidying up
-PARTS = ["stages", "sharding", "decoding", "eager", "compiled"]
+SECONDS = 570  # for all but the race. The rest of ten minutes is for tidying up
+PARTS = {  # what users meet first comes first, so that a slow machine leaves out what matters least
+    "commands": "What users run",
+    "compiled": "Compiled training",
+    "eager": "Speed and memory, without compiling",
+    "stages": "Every stage against float32 on the CPU",
+    "sharding": "NCCL and FSDP2 on one process",
+}
 TRAINING = ["pretraining", "MoE", "SFT", "LoRA", "distillation", "DPO", "GRPO", "PPO", "T5"]
-RECIPES = ["config/laptop.py", "config/gpt2_124m.py"]
 
 
 class Job(NamedTuple):
@@ -41,31 +45,31 @@ class Job(NamedTuple):
     alone: bool = False  # it needs a new process, as a measure of memory does
 
 
-class Part(NamedTuple):
-    title: str
-    seconds: float
-    jobs: list[Job]
-
-
-def plan_parts(dtypes: list[str]) -> dict[str, Part]:
-    """The slow parts come last, so that it is they that a slow machine leaves out."""
-    stages = [Job(f"{name}, {dtype}", ["stage", name, dtype], 45) for dtype in dtypes for name in TRAINING]
-    for name in ("generation", "evaluation", "translation"):
-        stages += [Job(f"{name}, {dtype}", [name, dtype], 45) for dtype in dtypes]
+def plan_jobs(dtypes: list[str]) -> dict[str, list[Job]]:
+    """The jobs of each part."""
+    commands = [
+        Job("torchrun --nproc_per_node 2 pretrain.py config/small.py", ["small"], 150),
+        Job("config/auto.py", ["auto"], 120),
+        Job("a kill and a resume", ["resume"], 150),
+        Job("LoRA on SmolLM2-135M's shape, then generate.py", ["lora"], 120),
+        *(Job(f"decoding on SmolLM2-135M's shape, batch {batch}", ["decoding", batch], 45) for batch in (1, 16)),
+    ]
+    compiled = [
+        Job("config/gpt2_124m.py", ["recipe", "config/gpt2_124m.py", True], 240, alone=True),
+        Job("pretraining against the CPU", ["compiled", False], 120),
+        Job("the same with CUDA graphs", ["compiled", True], 120),
+    ]
+    recipes = ["config/gpt2_124m.py", "config/laptop.py"]
+    eager = [Job(recipe, ["recipe", recipe, False], 75, alone=True) for recipe in recipes]
+    eager += [Job(f"{name} on SmolLM2-135M's shape", ["tuning", name], 60, alone=True) for name in ("SFT", "GRPO")]
+    stages = []
+    for dtype in dtypes:
+        stages += [Job(f"{name}, {dtype}", ["stage", name, dtype], 45) for name in TRAINING]
+        stages += [Job(f"{name}, {dtype}", [name, dtype], 45) for name in ("generation", "evaluation")]
     sharding = [Job("NCCL", ["nccl"], 40, alone=True)]
     sharding += [Job(f"FSDP2, {name}", ["sharded", name, False], 30) for name in ("pretraining", "LoRA", "GRPO")]
     sharding.append(Job("FSDP2, SFT, offloaded and checkpointed", ["sharded", "SFT", True], 30))
-    decoding = [Job(f"batch {batch}", ["decoding", batch], 45) for batch in (1, 16)]
-    eager = [Job(recipe, ["recipe", recipe, False], 75, alone=True) for recipe in RECIPES]
-    eager += [Job(f"{name} on SmolLM2-135M's shape", ["tuning", name], 60, alone=True) for name in ("SFT", "GRPO")]
-    compiled = [Job(recipe, ["recipe", recipe, True], 240, alone=True) for recipe in reversed(RECIPES)]
-    return {
-        "stages": Part("Every stage against float32 on the CPU", 150, stages),
-        "sharding": Part("NCCL and FSDP2 on one process", 70, sharding),
-        "decoding": Part("Greedy decoding on SmolLM2-135M's shape", 60, decoding),
-        "eager": Part("Speed and memory, without compiling", 160, eager),
-        "compiled": Part("Speed and memory, compiled", SECONDS, compiled),
-    }
+    return {"commands": commands, "compiled": compiled, "eager": eager, "stages": stages, "sharding": sharding}
 
 
 class Worker:
@@ -79,36 +83,36 @@ class Worker:
         environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUTF8": "1", "PYTHONUNBUFFERED": "1"}
         environment["FLATLM_CACHE"] = str(self.scratch / "cache")
         environment["TORCHINDUCTOR_CACHE_DIR"] = str(self.scratch / "inductor")  # so compiling is timed cold
+        self.log_position = 0
         with (self.scratch / "log.txt").open("wb") as log:
-            process = subprocess.Popen(
+            return subprocess.Popen(
                 [*WORKER, self.device, str(self.scratch)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd=ROOT,
                 env=environment,
-                start_new_session=True,  # so that its compilers can be stopped with it
+                start_new_session=True,  # so that its commands and compilers can be stopped with it
             )
-        self.log_position = 0
-        self.replies: queue.Queue[bytes] = queue.Queue()
-        threading.Thread(target=_forward, args=(process, self.replies), daemon=True).start()
-        return process
 
     def run(self, call: list[Any], seconds: float) -> tuple[dict[str, Any] | None, str]:
         """The job's result, or None if the time ran out, and what it printed."""
         self.process = process = self.process or self._start()
-        assert process.stdin
-        with suppress(OSError):  # a process that has died is reported below
-            process.stdin.write(json.dumps(call).encode() + b"\n")
-            process.stdin.flush()
-        result = None
-        with suppress(queue.Empty):
-            if reply := self.replies.get(timeout=seconds):
-                result = json.loads(reply)
-            else:
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(2)
-                result = {"status": "FAILED", "text": f"the process died, with status {process.poll()}", "spent": True}
+        replies: list[dict[str, Any]] = []
+
+        def ask() -> None:  # Windows cannot wait on a pipe with a time limit, so a thread does
+            assert process.stdin and process.stdout
+            with suppress(OSError):  # a process that has died is reported below
+                process.stdin.write(json.dumps(call).encode() + b"\n")
+                process.stdin.flush()
+            death = {"status": "FAILED", "spent": True}
+            reply = process.stdout.readline()
+            replies.append(json.loads(reply) if reply else death | {"text": f"it died, with status {process.wait()}"})
+
+        thread = threading.Thread(target=ask, daemon=True)
+        thread.start()
+        thread.join(seconds)
+        result = replies[0] if replies else None
         if result is None or result.get("spent"):
             self.stop()
         printed = (self.scratch / "log.txt").read_bytes()[self.log_position :]
@@ -125,13 +129,6 @@ class Worker:
             elif process.poll() is None:
                 subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True, timeout=5)
             process.wait(5)
-
-
-def _forward(process: subprocess.Popen, replies: queue.Queue[bytes]) -> None:
-    """Windows cannot wait on a pipe with a time limit, so a thread reads it. An empty reply marks its end."""
-    for line in process.stdout or ():
-        replies.put(line)
-    replies.put(b"")
 
 
 def anonymous(text: str, folders: list[Path]) -> str:
@@ -189,19 +186,18 @@ class Report:
         return summary
 
 
-def run_part(part: Part, deadline: float, worker: Worker, report: Report) -> dict[str, Any]:
+def run_part(title: str, jobs: list[Job], deadline: float, worker: Worker, report: Report) -> dict[str, Any]:
     """Returns the result of its last job."""
-    deadline = min(deadline, time.monotonic() + part.seconds)
-    report.section(part.title)
-    for job in part.jobs:
-        report.save(f"Unfinished, in '{part.title}', at '{job.title}'")
+    report.section(title)
+    for job in jobs:
+        report.save(f"Unfinished, in '{title}', at '{job.title}'")
         if job.alone:
             worker.stop()
         start = time.monotonic()
         seconds = min(job.seconds, deadline - start)
         result, printed = worker.run(job.call, seconds) if seconds > 0 else (None, "")
         if result is None and seconds < job.seconds:
-            result = {"status": "skipped", "text": "the time for it ran out"}
+            result = {"status": "skipped", "text": "the time ran out. --parts runs a part by itself"}
         result = result or {"status": "FAILED", "text": f"no result after {job.seconds:.0f} seconds"}
         report.add(job.title, result, printed, time.monotonic() - start)
     return result or {}
@@ -209,19 +205,20 @@ def run_part(part: Part, deadline: float, worker: Worker, report: Report) -> dic
 
 def run_all(args: argparse.Namespace, worker: Worker, report: Report) -> None:
     deadline = time.monotonic() + SECONDS
-    jobs = [Job("versions", ["versions"], 90), Job("device", ["hardware"], 60)]  # a first import can be slow
-    machine = run_part(Part("Machine", SECONDS, jobs), deadline, worker, report)
+    jobs = [Job("versions and device", ["hardware"], 120)]  # a first import can be slow
+    machine = run_part("Machine", jobs, deadline, worker, report)
     if machine["status"] != "ok":
         return
-    for name, part in plan_parts(machine["dtypes"]).items():
+    report.statuses.clear()  # finding a GPU checks nothing yet
+    for name, jobs in plan_jobs(machine["dtypes"]).items():
         if name in args.parts:
-            run_part(part, deadline, worker, report)
+            run_part(PARTS[name], jobs, deadline, worker, report)
     if args.nanogpt:
         flags = {name: str(value) if isinstance(value, Path) else value for name, value in vars(args).items()}
         hour = 3600
         jobs = [Job(f"nanoGPT, {args.steps} steps", ["race_nanogpt", flags], hour, alone=True)]
         jobs += [Job(f"flatlm, {n} steps", ["race_ours", flags, n], hour) for n in (args.steps // 4, args.steps)]
-        run_part(Part("The race with nanoGPT", float("inf"), jobs), float("inf"), worker, report)
+        run_part("The race with nanoGPT", jobs, float("inf"), worker, report)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -247,7 +244,7 @@ def main() -> None:
     args = parse_arguments()
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # an error may hold any character
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the worker would go on without us
-    start, state = time.monotonic(), "Finished"
+    start, state = time.monotonic(), "Passed"
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         scratch = Path(folder).resolve()
         report = Report(args.out, [path for path in (scratch, args.nanogpt, args.text) if path])
@@ -258,9 +255,11 @@ def main() -> None:
             state = "Interrupted"
         finally:
             worker.stop()
+        if state == "Passed" and set(report.statuses) != {"ok"}:
+            state = "FAILED" if "FAILED" in report.statuses else "Incomplete, so no success,"
         summary = report.save(f"{state} after {time.monotonic() - start:.0f} seconds")
     print(f"\n{summary} The report is {args.out}")
-    sys.exit(int("FAILED" in report.statuses or state != "Finished"))
+    sys.exit(int(state != "Passed"))
 
 
 if __name__ == "__main__":

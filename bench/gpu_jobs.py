@@ -5,7 +5,6 @@ import functools
 import gc
 import importlib
 import importlib.metadata
-import importlib.util
 import io
 import itertools
 import json
@@ -40,6 +39,8 @@ Result = dict[str, Any]
 # The largest error in a loss, as a fraction of it. Rounding stays well below; a step that does not learn lands above.
 TOLERANCE = 0.01
 SHAPE: dict[str, Any] = {"dim": 64, "n_layer": 2, "n_head": 2, "hidden_dim": 128}
+PYTHON = [sys.executable]
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local_addr=127.0.0.1", "--nproc_per_node=2"]
 SMOLLM2: dict[str, Any] = {"dim": 576, "n_layer": 30, "n_head": 9, "n_kv_head": 3, "hidden_dim": 1536}
 QUIET = {"log_every": 1, "eval_every": 0, "save_every": 0, "check_disk": False}
 PROMPTS = ["def", "import os\nimport", "class Reader:\n    def read(self", "    return"]  # unequal, so they are padded
@@ -81,9 +82,13 @@ class _Tee(io.StringIO):
 
 
 def curves(folder: Path) -> dict[str, list[float]]:
-    """Each metric of a run, step by step."""
+    """Each metric of a run, at the steps that logged it."""
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines()]
-    return {name: [math.nan if row[name] is None else row[name] for row in rows] for name in rows[0]}
+    metrics: dict[str, list[float]] = {}
+    for row in rows:
+        for name, value in row.items():
+            metrics.setdefault(name, []).append(math.nan if value is None else value)
+    return metrics
 
 
 def error(values: list[float], expected: list[float]) -> float:
@@ -111,19 +116,20 @@ class Jobs:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device.index or 0)
 
-    def versions(self) -> Result:
+    def _versions(self) -> str:
         parts = [platform.platform(), f"Python {platform.python_version()}", machine()]
-        for name in ("numpy", "tokenizers", "triton"):
+        for name in ("numpy", "tokenizers", "triton", "transformers"):
             with suppress(importlib.metadata.PackageNotFoundError):
                 parts.append(f"{name} {importlib.metadata.version(name)}")
         parts.append(f"CUDA {torch.version.cuda or 'not built in'}")
         parts.append(f"driver {_ask('nvidia-smi', '--query-gpu=driver_version', '--format=csv,noheader')}")
         parts.append(f"flatlm {_ask('git', 'describe', '--always', '--dirty', '--exclude=*')}")
-        return verdict(True, ", ".join(parts))
+        return ", ".join(parts)
 
     def hardware(self) -> Result:
         if self.tiny and self.asked == "auto":
-            return verdict(False, "PyTorch finds no GPU: see the page on installing. --device cpu tries this out")
+            advice = "PyTorch finds no GPU: see the page on installing. --device cpu tries this out"
+            return verdict(False, f"{advice}. {self._versions()}")
         parts = ["the CPU, so every model is tiny and no speed means anything" if self.tiny else self.device.type]
         if self.device.type == "cuda":
             major, minor = torch.cuda.get_device_capability(self.device)
@@ -143,7 +149,7 @@ class Jobs:
             dtypes.insert(0, "bfloat16")
         else:
             parts.append("bfloat16 is left out, as flatlm does not count it as native here")
-        return verdict(True, ", ".join(parts)) | {"dtypes": dtypes}
+        return verdict(True, ", ".join([*parts, self._versions()])) | {"dtypes": dtypes}
 
     # Inputs
 
@@ -202,6 +208,65 @@ class Jobs:
         files.write_text(path, f"def reward(prompts, completions, **columns):\n    return {reward}\n")
         return str(path)
 
+    # What users run, as they run it: each command is a process of its own
+
+    def _command(self, *words: str, **values: Any) -> subprocess.Popen:
+        values["device"] = self.asked
+        if self.tiny:
+            values["threads"] = 1
+        flags = [f"--{name}={value}" for name, value in values.items()]
+        return subprocess.Popen([*PYTHON, *words, *flags], cwd=ROOT, stdin=subprocess.DEVNULL)
+
+    def _finish(self, *words: str, **values: Any) -> None:
+        if status := self._command(*words, **values).wait():
+            raise RuntimeError(f"{' '.join(words)} ended with status {status}")
+
+    def _small(self, name: str) -> dict[str, Any]:
+        """The flags for config/small.py, which a GPU runs as it is."""
+        values: dict[str, Any] = {"out_dir": self.scratch / name}
+        if self.tiny:
+            values |= {"data": self._text(), "vocab_size": 400, "batch_size": 2, "max_steps": 40, "max_new_tokens": 4}
+            values |= dict.fromkeys(["log_every", "eval_every", "save_every"], 10)
+        return values
+
+    def small(self) -> Result:
+        launcher = [] if sys.platform == "win32" else TORCHRUN  # torchrun cannot start on Windows
+        self._finish(*launcher, "pretrain.py", "config/small.py", **self._small("small"))
+        return _progress(curves(self.scratch / "small"))
+
+    def auto(self) -> Result:
+        seconds = 1 if self.tiny else 30
+        values = {"out_dir": self.scratch / "auto", "max_minutes": seconds / 60}
+        self._finish("pretrain.py", "config/auto.py", **values | ({"data": self._text()} if self.tiny else {}))
+        metrics = curves(self.scratch / "auto")
+        shape = files.read_json(self.scratch / "auto/config.json")
+        taken, bpb = metrics["seconds"][-1], metrics["val_bpb"][-1]
+        text = f"{shape['num_hidden_layers']} layers of width {shape['hidden_size']}, {metrics['step'][-1]} steps"
+        in_time = self.tiny or taken <= 1.1 * seconds
+        return verdict(in_time and math.isfinite(bpb), f"{text} in {taken:.1f} of {seconds} s, val_bpb {bpb:.3f}")
+
+    def resume(self) -> Result:
+        folder, values = self.scratch / "resumed", self._small("resumed")
+        process = self._command("pretrain.py", "config/small.py", **values)
+        while process.poll() is None and not any(folder.glob("checkpoints/step-??????")):
+            time.sleep(0.01)
+        process.kill()
+        process.wait()
+        self._finish("pretrain.py", "config/small.py", **values)
+        if not (steps := re.findall(r"resuming from .*step-0*(\d+)", (folder / "log.txt").read_text("utf-8"))):
+            return verdict(False, "the second command did not resume from a checkpoint")
+        got, expected = curves(folder), curves(self.scratch / "small")
+        loss = error(got["val_loss"][-1:], expected["val_loss"][-1:])
+        text = f"resumed at step {steps[0]}, val_loss off by {loss:.2%} from the run that was not killed"
+        return verdict(got["step"] == expected["step"] and loss <= TOLERANCE, text)
+
+    def lora(self) -> Result:
+        folder = self.scratch / "lora"
+        values = {"init_from": self._smollm2(), "data": self._rows("chats"), "lora_rank": 16, "out_dir": folder}
+        self._finish("sft.py", "config/sft_smollm2.py", **values, eval_every=10, val_fraction=0.1, max_new_tokens=8)
+        self._finish("generate.py", init_from=folder, prompt="Why?", max_new_tokens=8)
+        return _progress(curves(folder))
+
     # Stages
 
     def _train(self, name: str, folder: Path, **changes: Any) -> None:
@@ -231,7 +296,7 @@ class Jobs:
             values |= {"init_from": self._reference("pretraining"), "data": self._rows("chats"), "val_fraction": 0.1}
             values |= {"max_steps": 3, "kl_coef": 0.01, "batch_size": 8 if name == "GRPO" else 48}
         else:
-            script = "seq2seq"  # its validation needs sacrebleu, so `translation` does that part
+            script = "seq2seq"  # without validation, which would need sacrebleu
             values |= SHAPE | {"data": self._rows("chats"), "vocab_size": 400, "seq_len": 32, "val_fraction": 0}
             values["dropout"] = 0  # each device has its own random numbers
         with low_loss_scale():
@@ -265,6 +330,15 @@ class Jobs:
         tolerance = TOLERANCE * (3 if name == "DPO" else 1)
         return verdict(loss <= tolerance and norm <= 0.1, f"{text}, first gradient norm off by {norm:.2%}")
 
+    def _need_compiler(self) -> None:
+        if problem := devices.compiler_problem(self.device):
+            raise Skip(f"torch.compile does not work here: {problem}")
+
+    def compiled(self, cuda_graphs: bool) -> Result:
+        self._need_compiler()
+        torch.compiler.reset()  # or an earlier job's shapes would make this one's dynamic
+        return self.stage("pretraining", "auto", compile=True, cuda_graphs=cuda_graphs)
+
     @contextmanager
     def _loaded(self, folder: Path, dtype: str) -> Iterator[tuple[Any, Tokenizer, torch.Generator]]:
         """A model as generate.py runs it, which writes on past its end token."""
@@ -292,6 +366,7 @@ class Jobs:
         worst = max(self._shortfall(folder, prompt, one.ids) for prompt, one in zip(prompts, written, strict=True))
         sampling = {"max_new_tokens": 8, "top_p": 0.9, "repetition_penalty": 1.1, "num_samples": 2}
         call("generate", init_from=self._reference("SFT"), prompt="Why?", device=self.device, dtype=dtype, **sampling)
+        call("generate", init_from=self._reference("T5"), prompt="Why?", device=self.device, dtype=dtype, num_beams=2)
         return verdict(worst <= 0.25, f"every greedy token is within {worst:.3f} nats of the CPU's choice")
 
     def _loss_error(self, dtype: str, **values: Any) -> float:
@@ -305,13 +380,6 @@ class Jobs:
         text = self._loss_error(dtype, init_from=self._reference("pretraining"))
         chat = self._loss_error(dtype, init_from=self._reference("SFT"), data=self._rows("chats"), task="chat")
         return verdict(max(text, chat) <= TOLERANCE, f"loss off by {text:.2%} on text, {chat:.2%} on chats")
-
-    def translation(self, dtype: str) -> Result:
-        if not importlib.util.find_spec("sacrebleu"):
-            raise Skip("BLEU needs `pip install sacrebleu`")
-        values = {"data": self._rows("chats"), "limit": 8, "num_beams": 2, "max_new_tokens": 8}
-        loss = self._loss_error(dtype, init_from=self._reference("T5"), **values)
-        return verdict(loss <= TOLERANCE, f"beam search and BLEU ran, loss off by {loss:.2%}")
 
     # Sharding
 
@@ -335,8 +403,7 @@ class Jobs:
     def sharded(self, name: str, frugal: bool) -> Result:
         if not self.tiny:  # a CPU shards through gloo
             self._need_nccl()
-        dtype = _name(devices.choose_dtype("auto", self.device))
-        return self.stage(name, dtype, zero_stage=3, offload=frugal, activation_checkpointing=frugal)
+        return self.stage(name, "auto", zero_stage=3, offload=frugal, activation_checkpointing=frugal)
 
     # Speed and memory
 
@@ -386,8 +453,8 @@ class Jobs:
         return metrics, verdict(fits, text if fits else f"{text}: the plan is over 15% too low")
 
     def recipe(self, config: str, compiled: bool) -> Result:
-        if compiled and (problem := devices.compiler_problem(self.device)):
-            raise Skip(f"torch.compile does not work here: {problem}")
+        if compiled:
+            self._need_compiler()
         recipe = cli.parse(importlib.import_module("pretrain").Settings, [config, f"--data={self._text()}"])
         matmuls = files.read_json(self.scratch / "peak.json")
         # A step of the recipe would take a laptop minutes. A token of these models costs under a GFLOP.
@@ -441,6 +508,13 @@ class Jobs:
         peak = devices.peak_tflops(self.device)
         parts.append(f"MFU {tflops / peak:.1%}" if peak else f"{tflops:.3g} TFLOP/s")
         return verdict(math.isfinite(loss), ", ".join(parts))
+
+
+def _progress(metrics: dict[str, list[float]]) -> Result:
+    """A run passes if its validation loss has fallen."""
+    first, *_, last = metrics["val_loss"]
+    pace = f"{metrics['seconds'][-1]:.1f} s at {statistics.median(metrics['tokens_per_second']):,.0f} tokens/s"
+    return verdict(last < first, f"val_loss {first:.3f} to {last:.3f} in {pace}")
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -28,6 +28,11 @@ def validation_loss(logits_of: Logits, path: Path, args: argparse.Namespace) -> 
     return total_loss(logits_of, ids, args.seq_len, rows=4) / (len(ids) - 1)
 
 
+def compiles(device: torch.device) -> bool:
+    """Both sides compile, or neither. Left to itself, flatlm would not compile a run this short."""
+    return device.type == "cuda" and not devices.compiler_problem(device)
+
+
 def prepare(text: Path, folder: Path) -> None:
     timed("prepare_data.py", f"--data={text}", f"--out_dir={folder}", f"--vocab_size={VOCAB_SIZE}")
     pad_vocabulary(folder, VOCAB_SIZE)
@@ -51,11 +56,10 @@ def run_nanogpt(args: argparse.Namespace, scratch: Path) -> tuple[float, float]:
     flags |= {"learning_rate": args.peer_lr, "min_lr": args.peer_lr / 10}
     flags["device"] = args.device
     device = torch.device(args.device)
-    if device.type != "cuda":
-        flags |= {"compile": False, "dtype": "float32"}
-    else:  # as flatlm chooses them. nanoGPT would emulate bfloat16, and fail where it cannot compile
+    flags["compile"] = compiles(device)
+    flags["dtype"] = "float32"
+    if device.type == "cuda":  # as flatlm chooses it. nanoGPT would emulate bfloat16
         flags["dtype"] = "bfloat16" if devices.has_bfloat16(device) else "float16"
-        flags["compile"] = not devices.compiler_problem(device)
     log = timed("train.py", *(f"--{name}={value}" for name, value in flags.items()), cwd=peer)[1]
     seconds = statistics.median(map(float, re.findall(r"time ([\d.]+)ms", log))) / 1000
     return seconds, validation_loss(load_nanogpt(peer, "out", args.device), scratch / "tokens/val.bin", args)
@@ -67,7 +71,7 @@ def run_ours(args: argparse.Namespace, scratch: Path, steps: int) -> tuple[float
     flags |= {name: getattr(args, name) for name in ("batch_size", "seq_len", "n_layer", "device")}
     flags |= {"micro_batch_size": args.batch_size, "max_steps": steps, "warmup_steps": steps // 10, "val_tokens": 1}
     flags |= {"log_every": max(1, steps // 10), "eval_every": 0, "save_every": 0, "sample_prompts": []}
-    flags["out_dir"] = scratch / str(steps)
+    flags |= {"out_dir": scratch / str(steps), "compile": compiles(torch.device(args.device))}
     timed("pretrain.py", "config/gpt2_124m.py", *(f"--{name}={value}" for name, value in flags.items()))
     rows = map(json.loads, (scratch / f"{steps}/metrics.jsonl").read_text().splitlines())
     speed = statistics.median(row["tokens_per_second"] for row in rows)

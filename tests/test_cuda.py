@@ -21,6 +21,12 @@ def test_training_follows_the_cpu(stages, name, way):
     stages.assert_follows_the_cpu(name, stages.run(name, device="cuda", **way), tolerance=0.05)
 
 
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_compiled_training_follows_the_cpu(stages, cuda_graphs):
+    result = stages.run("dense", device="cuda", dtype="auto", compile=True, cuda_graphs=cuda_graphs)
+    stages.assert_follows_the_cpu("dense", result, tolerance=0.05)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "auto", "float16"])
 @pytest.mark.parametrize("name", GENERATION | EVALUATION)
 def test_generation_and_evaluation_follow_the_cpu(stages, name, dtype):
