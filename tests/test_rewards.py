@@ -106,7 +106,7 @@ def test_gae_returns_and_whitening_by_hand_on_completions_of_different_lengths()
     # Rewards -0.2, 1 and 2. Deltas -0.2 + 0.3 - 0.2 and 1 - 0.6, so -0.1 + 0.25 * 0.4 = 0; and 2 - 1.
     assert torch.cat(advantages).tolist() == pytest.approx([0, 0.4, 1], abs=1e-6)
     assert torch.cat(returns).tolist() == pytest.approx([0.2, 1, 2])
-    cfg.whiten = True
+    cfg = cfg.updated(whiten=True)
     whitened, same_returns = ppo.advantages_and_returns(*inputs, cfg)
     spread = math.sqrt(1.16 / 3 - (1.4 / 3) ** 2)
     assert torch.cat(whitened).tolist() == pytest.approx([(a - 1.4 / 3) / spread for a in (0, 0.4, 1)], rel=1e-4)
@@ -151,7 +151,9 @@ def test_the_reward_rises_and_the_kl_starts_at_zero(learn, script, changes):
 
 def test_the_first_ratio_is_1_and_later_updates_are_clipped(learn):
     tight = {"clip_low": 1e-4, "clip_high": 1e-4, "max_steps": 1}
-    assert metrics(learn(grpo, name="once", **tight), "clipped") == [0]
+    assert metrics(learn(grpo, name="once", max_steps=1), "clipped") == [0]
+    with pytest.raises(UserError, match="cannot be honoured.*every ratio is 1"):
+        learn(grpo, name="tight", **tight)
     assert metrics(learn(ppo, name="ppo", ppo_epochs=1, minibatches=1, **tight), "clipped") == [0]
     assert metrics(learn(grpo, name="twice", updates_per_rollout=2, **tight), "clipped")[0] > 0.1
 
