@@ -194,11 +194,13 @@ def test_a_rollout_of_several_turns_has_the_log_probabilities_that_were_sampled(
 
 
 def test_a_run_with_tools_has_a_first_ratio_of_1_and_resumes_bit_identical(caller, tmp_path):
-    options = RL | {"init_from": caller / "run", "clip_low": 1e-4, "clip_high": 1e-4}
-    call("grpo", caller / "task.py", **options, out_dir=tmp_path / "whole")
+    options = RL | {"init_from": caller / "run"}
+    (tmp_path / "tight.py").write_text("clip_low = clip_high = 1e-4")
+    configs = caller / "task.py", tmp_path / "tight.py"
+    call("grpo", *configs, **options, out_dir=tmp_path / "whole")
     with crash_at(grpo, 3):
-        call("grpo", caller / "task.py", **options, out_dir=tmp_path / "broken")
-    call("grpo", caller / "task.py", **options, out_dir=tmp_path / "broken")
+        call("grpo", *configs, **options, out_dir=tmp_path / "broken")
+    call("grpo", *configs, **options, out_dir=tmp_path / "broken")
     assert weights_bytes(tmp_path / "broken") == weights_bytes(tmp_path / "whole")
     assert max(metrics(tmp_path / "whole", "turns")) > 1 and not any(metrics(tmp_path / "whole", "clipped"))
 

@@ -77,6 +77,7 @@ class Answerer:
         for name in ("chat", "system", "image", "chat_template", "template_args"):
             if getattr(cfg, name, None) and not self.chat:
                 reason = "raw=True turns the template off" if raw else "it was not trained to chat. Run sft.py on it"
+                reason = "it is a T5" if model.config.has_encoder else reason
                 raise UserError(f"{tokenizer.name} takes no --{name}: {reason}")
         if cfg.num_beams > 1 and not isinstance(model, T5):
             raise UserError(f"num_beams is for a T5, and {tokenizer.name} is a decoder")

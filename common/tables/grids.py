@@ -104,7 +104,7 @@ def read_csv(path: Path, encoding: str, reading: Reading, quotes: bool | None) -
 
     has_header = place is not None or not reading.optional
     lines = [line for line in lines[skipped:] if line.strip()][:100] or [","]
-    separator = _separator(path, lines[:1] if has_header else lines)
+    separator = _separator(path, lines[:1] if has_header else lines, has_header)
     if place is not None and separator not in lines[0] and separator != "\t":
         separator = _NO_SEPARATOR  # where `;` separates, a spreadsheet saves commas without quotes
     padded = f"{separator} " in _without_quoted(lines[0])  # as under the header `id, text`
@@ -134,7 +134,7 @@ def _without_quoted(text: str) -> str:
     return re.sub('"[^"]*"', '""', text)
 
 
-def _separator(path: Path, lines: list[str]) -> str:
+def _separator(path: Path, lines: list[str], is_header: bool = True) -> str:
     """A header alone shows the separator, as column names hold none. Of several rows, each has it equally often."""
     is_tsv = finding.suffix(path) == ".tsv"
     if is_tsv and "\t" in lines[0]:
@@ -143,7 +143,7 @@ def _separator(path: Path, lines: list[str]) -> str:
     rows = [row for row in _without_quoted("".join(lines)).split("\n") if row.strip()] or [""]
     whole_rows = rows[:-1] or rows  # the last may be cut within a cell
     steady = [mark for mark in marks if mark in rows[0] and len({row.count(mark) for row in whole_rows}) == 1]
-    if len(rows) == 1 or not steady:
+    if is_header or not steady:
         return max(marks, key=rows[0].count)
     if len(steady) > 1:
         options = " or ".join(map(repr, steady))
