@@ -109,8 +109,8 @@ class Attention(nn.Module):
         v = self.v_proj(x).view(heads)
         q = self.q_proj(x).view(heads)
         k = self.k_proj(x).view(heads)
-        q = rotate(self.q_norm(q.float()), layout).type_as(v)
-        k = rotate(self.k_norm(k.float()), layout).type_as(v)
+        q = rotate(self.q_norm(q), layout).type_as(v)
+        k = rotate(self.k_norm(k), layout).type_as(v)
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))  # (B, H, T, head_dim)
         if layout.cache is not None:
             k, v = layout.cache.extend(self, k, v)  # (B, H, S, head_dim)
@@ -144,8 +144,7 @@ class MLP(nn.Module):
 
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight.float()  # x is in fp32, even where the weights are held in half precision
-        return rms_norm(x, weight, self.eps, self.training)
+        return rms_norm(x, self.weight.type_as(x), self.eps, self.training)
 
 
 class Block(nn.Module):
@@ -186,7 +185,7 @@ class Decoder(nn.Module):
         routings = []
         for block, layout in zip(self.layers, layouts, strict=True):
             if self.recompute and self.training:
-                x, routing = checkpoint(block, x, layout, use_reentrant=False)
+                x, routing = recomputed(block, x, layout)
             else:
                 x, routing = block(x, layout)
             if routing is not None:
@@ -205,6 +204,7 @@ class Model(nn.Module):
 
     config: Any
     embedding_path, head_path = "model.embed_tokens", "lm_head"
+    chunks_logits = True  # False where a GPU has room for all of them, and is faster so
     source: Any = None  # the stored model that it was read from
     adapter: Any = None  # under LoRA, what saves and merges the adapter
     switched_off: Container[str] = ()  # what the model check found to be inexact for it, such as the KV cache
@@ -233,12 +233,13 @@ class Model(nn.Module):
         def measured(x: Tensor, places: Tensor) -> Tensor:
             return measure(head(x).float(), targets[places], places)
 
-        rows = max(1, len(x) if torch.compiler.is_compiling() else CHUNK_LOGITS // width)  # the compiler fuses it
+        is_chunked = self.chunks_logits and not torch.compiler.is_compiling()  # the compiler fuses the loss
+        rows = max(1, CHUNK_LOGITS // width if is_chunked else len(x))
         chunks = list(zip(x.index_select(0, places).split(rows), places.split(rows), strict=True))
         parts = []
         for number, chunk in enumerate(chunks):
             if self.training and number < len(chunks) - KEPT_CHUNKS:
-                parts.append(checkpoint(measured, *chunk, use_reentrant=False))
+                parts.append(recomputed(measured, *chunk))
             else:
                 parts.append(measured(*chunk))
         values = torch.cat(parts)
@@ -480,7 +481,7 @@ def rope_angles(positions: Tensor, config: ModelConfig) -> tuple[Tensor, Tensor]
 
 def rotate(x: Tensor, layout: Layout) -> Tensor:
     swapped = x.roll(x.size(-1) // 2, dims=-1)  # channel i pairs with channel i + head_dim / 2
-    return torch.addcmul(x * layout.cos, swapped, layout.sin)
+    return torch.addcmul(x * layout.cos.type_as(x), swapped, layout.sin.type_as(x))
 
 
 class KVCache:
@@ -575,6 +576,24 @@ def attend_varlen(q: Tensor, k: Tensor, v: Tensor, spans: list[tuple[int, int]])
     return y[None]
 
 
+def recomputed(function: Callable, *arguments: Any, **options: Any) -> Any:
+    """Call it without keeping its activations. The backward pass calls it again, with the same random numbers."""
+    if not any(getattr(argument, "is_mps", False) for argument in arguments):
+        return checkpoint(function, *arguments, use_reentrant=False, **options)
+    state = torch.mps.get_rng_state()  # `checkpoint` restores the random state of every device but a Mac's
+
+    def replayed(*arguments: Any) -> Any:
+        later = torch.mps.get_rng_state()
+        torch.mps.set_rng_state(state)
+        try:
+            return function(*arguments, **options)
+        finally:
+            if not torch.equal(later, state):  # this is the second call, and the stream goes on where it was
+                torch.mps.set_rng_state(later)
+
+    return checkpoint(replayed, *arguments, use_reentrant=False)
+
+
 def cast_once(x: Tensor) -> Tensor:
     """Under autocast, each layer that reads `x` would make and keep its own copy in half precision."""
     if x.is_meta or not torch.is_autocast_enabled(x.device.type):
@@ -584,7 +603,7 @@ def cast_once(x: Tensor) -> Tensor:
 
 def rms_norm(x: Tensor, weight: Tensor, eps: Any, training: bool) -> Tensor:
     """x / sqrt(mean(x^2) + eps) * weight"""
-    if training and x.is_cpu and not torch.compiler.is_compiling():
+    if training and x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling():
         return CpuNorm.apply(x, weight, eps)
     return F.rms_norm(x, weight.shape, weight, eps)
 

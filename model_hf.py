@@ -20,9 +20,8 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from model import KVCache, Measure, Model, ModelConfig, Packing, nll
+from model import KVCache, Measure, Model, ModelConfig, Packing, has_flash, nll, recomputed
 
 UNLIMITED = 2**17  # the context of a model that names none
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # the newest name first, as the others give a warning
@@ -171,7 +170,7 @@ class HFModel(Model):
 
     def _run_block(self, forward: Callable, *arguments: Any, **options: Any) -> Any:
         if self.recompute and self.training:
-            return checkpoint(forward, *arguments, use_reentrant=False, **options)
+            return recomputed(forward, *arguments, **options)
         return forward(*arguments, **options)
 
     def forward(
@@ -250,15 +249,22 @@ def _of_tokens(head: Callable, tokens: Tensor, x: Tensor) -> Tensor:
 
 def _attend_apart(sdpa: Callable, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **more: Any) -> Any:
     """q, k and v are (B, H, T, head_dim)."""
-    mask = rest[0] if rest else more.get("attention_mask")
+    mask = rest[0] if rest else more.pop("attention_mask", None)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Any:
+        # Without a mask, transformers leaves heads grouped. Without flash, only the wasteful math kernel takes that.
+        is_grouped = k.size(1) < q.size(1) and q.size(2) == k.size(2) > 1
+        if mask is None and q.is_cuda and is_grouped and not has_flash(q):
+            mask = torch.ones(1, 1, q.size(2), q.size(2), dtype=torch.bool, device=q.device).tril()
+        return sdpa(module, q, k, v, mask, *rest[1:], **more)
+
     if mask is None or mask.shape != (1, 1, q.size(2), q.size(2)) or mask.dtype != torch.bool:
-        return sdpa(module, q, k, v, *rest, **more)
+        return attend(q, k, v, mask)
     if not hasattr(mask, "sequences"):  # all blocks of a kind get the same mask
         vars(mask)["sequences"] = _sequences(mask)
     masks, lengths = zip(*vars(mask)["sequences"], strict=True)
-    more.pop("attention_mask", None)
     pieces = zip(q.split(lengths, dim=2), k.split(lengths, dim=2), v.split(lengths, dim=2), masks, strict=True)
-    return torch.cat([sdpa(module, *piece, *rest[1:], **more)[0] for piece in pieces], dim=1), None
+    return torch.cat([attend(*piece)[0] for piece in pieces], dim=1), None
 
 
 def _sequences(mask: Tensor) -> list[tuple[Tensor | None, int]]:

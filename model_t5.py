@@ -14,9 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import checkpoint
 
-from model import IGNORE, KVCache, Linear, Measure, Model, ModelConfig, RMSNorm, nll, sdpa
+from model import IGNORE, KVCache, Linear, Measure, Model, ModelConfig, RMSNorm, nll, recomputed, sdpa
 
 NAMES = {  # ours, and those in config.json
     "vocab_size": "vocab_size",
@@ -199,7 +198,7 @@ class Stack(nn.Module):
         x, bias = self.dropout(x.float()), None
         for block in self.block:
             if self.recompute and self.training:
-                x, made = checkpoint(block, x, bias, memory, mask, cache, use_reentrant=False)
+                x, made = recomputed(block, x, bias, memory, mask, cache)
             else:
                 x, made = block(x, bias, memory, mask, cache)
             bias = made if bias is None else bias

@@ -32,6 +32,7 @@ class Settings(RunSettings, ObjectiveSettings, Architecture, ChoiceSettings):
     seq_len: int = 256  # context length: tokens in a training window
     short_fraction: float = 0.0  # train this first fraction of the run on windows of seq_len / 4, which is faster
     sampled_softmax: float = 0.0  # train this first fraction of the run with a sampled softmax, which is faster
+    batch_ramp: float = 0.0  # over this first fraction of the run, the batch grows to batch_size in quarters
     bigram_init: bool = False  # start a new model's embedding and head from the text's bigram statistics
     dropout: float = 0.0  # dropout on the embedding and on each layer's output
     shuffle: bool = True  # False: read the windows in order
@@ -40,12 +41,22 @@ class Settings(RunSettings, ObjectiveSettings, Architecture, ChoiceSettings):
     MAIN: ClassVar = ["data", "out_dir", "init_from", "max_minutes", "max_steps", "batch_size"]
     MAIN += ["lr", "seq_len", "dim", "n_layer", "vocab_size", "dry_run"]
     LIMITS: ClassVar[dict] = dict.fromkeys(["dim", "n_layer", "n_head", "seq_len"], (1, math.inf))
-    LIMITS.update(short_fraction=(0, 0.95), sampled_softmax=(0, 1))
+    LIMITS.update(short_fraction=(0, 0.95), sampled_softmax=(0, 1), batch_ramp=(0, 1))
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.short_fraction and self.seq_len % 4:
             raise UserError(f"short_fraction cuts windows in four, so 4 must divide seq_len={self.seq_len}")
+
+    def total_steps(self, examples: int) -> int:
+        """The ramp's steps take half of batch_size on average, so an epoch needs more of them."""
+        return super().total_steps(math.ceil(examples / (1 - self.batch_ramp / 2)))
+
+
+def batch_size_at(step: int, total_steps: int, cfg: Settings) -> int:
+    """A quarter of batch_size, then a half, then three quarters, each for a third of the ramp."""
+    quarters = min(4, math.ceil(3 * step / (cfg.batch_ramp * total_steps))) if cfg.batch_ramp else 4
+    return math.ceil(cfg.batch_size * quarters / 4)
 
 
 def main(cfg: Settings, world: World) -> None:
@@ -61,7 +72,8 @@ def main(cfg: Settings, world: World) -> None:
         corpus = open_corpus(cfg, build.given_tokenizer(cfg, base))
     say(corpus.report())
     config = build.config_of(base, cfg.seq_len, dropout=cfg.dropout) if base else new_config(cfg, corpus.tokenizer.size)
-    plan = make_plan(cfg, world, corpus, config, base)
+    phase_ends = [cfg.short_fraction, cfg.sampled_softmax, *(cfg.batch_ramp * third / 3 for third in (1, 2, 3))]
+    plan = make_plan(cfg, world, corpus, config, base, phase_ends=phase_ends)
     token_weights = objective.token_weights(cfg, corpus.tokenizer)
     prompts = {text: encode_prompt(corpus.tokenizer, text) for text in cfg.sample_prompts}
     if cfg.dry_run:
@@ -82,7 +94,7 @@ def main(cfg: Settings, world: World) -> None:
             optimizer.set_lr(lr_factor(step, run.total_steps, cfg))
 
             # The step takes the next windows in an order that the seed sets, so any number of processes trains alike.
-            places = run.take(cfg.batch_size)
+            places = run.take(batch_size_at(step, run.total_steps, cfg))
             cuts = 4 if step <= cfg.short_fraction * run.total_steps else 1  # rows that each window is cut into
             batches = objective.weigh(corpus.batches(places, plan.micro_batch_size, world, cuts), token_weights)
 

@@ -27,6 +27,7 @@ import gpu_race
 import torch
 import torch.distributed as dist
 from paired import ROOT, machine
+from peak import matmul_peak
 
 from common import cli, devices, files, hf, model_check, parallel, run, stdlib
 from common.memory import GB, RUNTIME
@@ -139,7 +140,7 @@ class Jobs:
         elif self.device.type == "mps":
             parts.append(f"{torch.mps.recommended_max_memory() / GB:.1f} GB usable")
         dtype = devices.choose_dtype("auto", self.device)
-        peak = devices.matmul_peak(self.device, dtype)
+        peak = matmul_peak(self.device, dtype)
         files.write_json(self.scratch / "peak.json", peak)
         parts.append(f"matmuls reach {peak / 1e12:.3g} TFLOP/s in {_name(dtype)}")
         dtypes = ["float16", "float32"]

@@ -16,9 +16,10 @@ from pathlib import Path
 
 import torch
 from paired import followed, machine, spread, timed
+from peak import matmul_peak
 from peers import Logits, Result, after, curve_of, load_nanogpt, total_loss
 
-from common import devices, hf
+from common import hf
 from common.plan import flops_per_token
 
 LONG = "shakespeare_bpe"
@@ -84,7 +85,7 @@ def main() -> None:
     for seed in range(args.rounds):
         ours, flops = run_ours("shakespeare_char", args.text.resolve(), held_out, seed)
         short.append(ours.report("flatlm", args.record))
-        shares.append(100 * flops / devices.matmul_peak(torch.device("cpu"), torch.float32))
+        shares.append(100 * flops / matmul_peak(torch.device("cpu"), torch.float32))
         retuned.append(run_nanogpt(args.nanogpt, args.text, held_out, RETUNED).report("nanoGPT, retuned", args.record))
         published.append(run_nanogpt(args.nanogpt, args.text, held_out, PUBLISHED).report("nanoGPT", args.record))
         ours, _ = run_ours(LONG, args.text.resolve(), held_out, seed)

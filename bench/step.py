@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import torch
 from paired import machine, spread, timed
+from peak import matmul_peak
 
 import pretrain
 from common import cli, devices
@@ -51,7 +52,7 @@ def stepper(recipe: str, *flags: str) -> tuple[Callable[[int], float], float, in
 
 def minimind() -> None:
     steps, flops, _ = stepper("minimind")
-    shares = [100 * flops / steps(1) / devices.matmul_peak(CPU, torch.float32) for _ in range(3)]
+    shares = [100 * flops / steps(1) / matmul_peak(CPU, torch.float32) for _ in range(3)]
     print(f"percent of the matmul peak: {spread(shares, 0)}")
 
 

@@ -37,9 +37,11 @@ class Plan:
     group_size: int = 0  # completions that are sampled for each example; 0: the stage samples none
     has_reference: bool = False  # the stage also runs the model that it started from
     has_critic: bool = False
+    phase_ends: Sequence[float] = ()  # fractions of the run at which the model's inputs change their shape
     chats: bool = False  # the trained model answers in turns
 
     teacher: Stored | None = None
+    chunks_logits: bool = True
     total_steps: int = 0  # 0 under max_minutes, where only the run itself can tell
     checkpoint_bytes: int = 0
     model_bytes: int = 0
@@ -159,7 +161,7 @@ def build_model(plan: Plan) -> Any:
     for module in model.modules():
         if hasattr(module, "recompute"):
             module.recompute = cfg.activation_checkpointing
-    model.switched_off = world.switched_off
+    model.switched_off, model.chunks_logits = world.switched_off, plan.chunks_logits
     use_few_row_matmuls(model)
     return model
 

@@ -73,8 +73,8 @@ def notice(text: str) -> None:
 
 def _print(text: str, stream: TextIO) -> None:
     text = printable(text)
-    # A pipe's reader may be gone, as `tee` is after Ctrl-C. The run must still get to save.
-    with suppress(BrokenPipeError), tqdm.external_write_mode() if sys.stderr.isatty() else nullcontext():
+    # The terminal may be closed, or a pipe's reader gone, as `tee` is after Ctrl-C. The run must still get to save.
+    with suppress(OSError), tqdm.external_write_mode() if sys.stderr.isatty() else nullcontext():
         print(text, file=stream, flush=True)
     log.write(text)
 

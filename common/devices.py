@@ -7,7 +7,6 @@ import platform
 import re
 import shutil
 import sys
-import time
 from pathlib import Path
 
 import torch
@@ -26,18 +25,6 @@ CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 def peak_tflops(device: torch.device) -> float | None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     return next((peak for part, peak in PEAKS.items() if re.search(rf"\b{part}\b(?! Laptop)", name)), None)
-
-
-def matmul_peak(device: torch.device, dtype: torch.dtype, seconds: float = 0.3) -> float:
-    """The best rate, in FLOP/s, of large matrix products."""
-    size = 1024 if device.type == "cpu" else 4096
-    matrix = torch.ones(size, size, device=device, dtype=dtype)
-    best = deadline = math.inf
-    while (start := time.perf_counter()) < deadline:
-        (matrix @ matrix)[0, 0].item()
-        best = min(best, time.perf_counter() - start)
-        deadline = min(deadline, time.perf_counter() + seconds)  # the time counts from the end of the first product
-    return 2 * size**3 / best
 
 
 def choose_device(name: str) -> torch.device:

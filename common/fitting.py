@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from common import devices
 from common.console import UserError, notice
-from common.memory import GB, Footprint
+from common.memory import GB, USABLE, Footprint
 
 FULL = 0.95  # of the memory: a setting that the user gave stays as long as the plan is below this
 # Up to this many times the memory a run may still work, slowly: by swapping, or in the RAM that a driver lends.
@@ -27,10 +27,20 @@ def _fitted(need: Footprint) -> Footprint:
         need = need.variant(activation_checkpointing=True)
     if need.memory(need.longest).device > room and need.plan.can_offload and "offload" not in cfg.given:
         need = need.variant(offload=True)
+    if need.world.device.type != "cpu" and not need.plan.packs and room < math.inf:
+        # Chunks of logits cost a GPU more time than small micro-batches do, down to about this many tokens.
+        need = need.variant()
+        need.chunks_logits = False
+        tokens = need.micro_batch_tokens() if cfg.micro_batch_size else max(need.longest, 4096)
+        need.chunks_logits = need.memory(tokens).device > USABLE * need.available
     name = "micro_batch_tokens" if need.plan.packs else "micro_batch_size"
     if not getattr(cfg, name) or need.memory(need.micro_batch_tokens()).device > room:
         size = need.fitting_tokens() // (1 if need.plan.packs else need.longest)
-        need = need.variant(**{name: min(size, getattr(cfg, name) or size)})
+        size = min(size, getattr(cfg, name) or size)
+        if not need.plan.packs and need.world.compiles(cfg.compile):  # pieces of two sizes would compile twice
+            examples = math.ceil(cfg.batch_size / need.world.size)
+            size = next((even for even in range(size, size // 4, -1) if examples % even == 0), size)
+        need = need.variant(**{name: size})
     if need.plan.group_size and need.rollout_memory(need.rollout_rows()) > room:
         need = need.variant(rollout_batch_size=min(need.fitting_rollout_rows(), cfg.rollout_batch_size))
     return need

@@ -61,6 +61,7 @@ class Footprint:
         # The total memory counts, not the free, so that a plan repeats. All processes must cut a step alike.
         own = GB * cfg.device_memory if cfg.device_memory else devices.total_memory(self.world.device)
         self.available = min(self.world.gather([own]))
+        self.chunks_logits = True
         self._counted: list[activations.Activations] = []  # copies share it
 
     def variant(self, **changes: Any) -> "Footprint":
@@ -130,7 +131,7 @@ class Footprint:
     def _logit_bytes(self, tokens: int) -> float:
         """The loss keeps its logits in fp32, and its backward pass makes two more copies."""
         logits = tokens * self.config.vocab_size
-        if CHUNKED_LOSS in self.world.switched_off:
+        if not self.chunks_logits or CHUNKED_LOSS in self.world.switched_off:
             return 12 * logits
         eager = min(12 * logits, 4 * (KEPT_CHUNKS + 2) * CHUNK_LOGITS)
         if self.world.compiles(self.cfg.compile):  # compiled, the logits are not cut into chunks

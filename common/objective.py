@@ -1,6 +1,7 @@
 """What training adds to plain cross-entropy, and how a model's predictions of a text are scored."""
 
 import math
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -55,6 +56,9 @@ class SampledSoftmax:
         columns = torch.full((len(unigram),), -1)  # (V): each candidate's place among them. The loss refuses -1
         columns[candidates] = torch.arange(len(candidates))
         self.candidates, self.columns, self.offsets = map(world.to_device, (candidates, columns, -chances.log()))
+        if "torch._dynamo" in sys.modules:  # their number varies, and must not make the compiler start again
+            for varying in (self.candidates, self.offsets):
+                torch._dynamo.maybe_mark_dynamic(varying, 0)
 
     def __call__(self, logits: Tensor, targets: Tensor, places: Tensor) -> Tensor:
         """From the candidates' logits (N, C)."""

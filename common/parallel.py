@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
@@ -48,6 +48,13 @@ class World:
 
     def autocast(self) -> Any:
         return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
+
+    def suit(self, config: Any, dtype_setting: str) -> None:
+        """The activations of T5 and of Gemma overflow float16, so `auto` falls back on float32 for them."""
+        overflows = config.has_encoder or (config.is_foreign and config.spec.model_type.startswith("gemma"))
+        if overflows and dtype_setting == "auto" and self.dtype == torch.float16:
+            self.dtype = torch.float32
+            self.sharding = self.sharding and replace(self.sharding, dtype=self.dtype)
 
     def compiles(self, setting: bool | str) -> bool:
         """On a CPU, compiling costs up to a minute and gains 10 to 20%, so it is left to those who ask."""
@@ -198,16 +205,12 @@ def place(rank: int, size: int, local_size: int, gpus: int) -> tuple[int, int] |
 
 def wrap(model: nn.Module, compile: bool | str, world: World) -> nn.Module:
     """The model to train through. The plain one keeps its parameter names, and saves, scores and samples."""
-    if world.compiles(compile):
-        problem = devices.compiler_problem(world.device)
-        if problem and compile is True:
-            raise UserError(f"compile=True, but torch.compile fails here: {problem}. Use --compile=False")
-        if problem:
-            notice(f"running eagerly, because torch.compile fails here: {problem}")
-        else:
-            notice("compiling: the first step takes a minute or two")
-            mode = "reduce-overhead" if world.cuda_graphs else None
-            model = _compile_blocks(model) if world.sharding else torch.compile(model, mode=mode)  # type: ignore
+    if compile is True and (problem := devices.compiler_problem(world.device)):
+        raise UserError(f"compile=True, but torch.compile fails here: {problem}. Use --compile=False")
+    if world.compiles(compile):  # under auto, Run lets the compiler start only where that pays
+        mode = "reduce-overhead" if world.cuda_graphs else None
+        dynamic = False if compile == "auto" else None  # each phase of pretraining keeps its shapes
+        model = _compile_blocks(model) if world.sharding else torch.compile(model, mode=mode, dynamic=dynamic)  # type: ignore
     if world.size == 1 or world.sharding:
         return model
     # With three or more processes, DDP's first step rounds differently from later ones, so a resumed run would differ.

@@ -21,6 +21,7 @@ def make_plan(cfg: Any, world: World, data: Data, config: ModelConfig, base: Sto
     """Check the model, fit the run to the device, and print the summary. `stage` holds further fields of the Plan."""
     if len(set(world.gather([data.fingerprint]))) > 1:
         raise UserError("the processes read different data. Give all the same files, or seed the data function")
+    world.suit(config, cfg.dtype)
     plan = Plan(cfg, world, data, config, base, total_steps=cfg.total_steps(len(data)), **stage)
     if plan.packs and (config.n_experts or cfg.compile):  # both need each sequence whole
         plan = replace(plan, cfg=cfg.updated(share_starts=False))
@@ -44,7 +45,8 @@ def make_plan(cfg: Any, world: World, data: Data, config: ModelConfig, base: Sto
     if plan.has_critic:
         checkpoint_bytes += 4 * need.trained + need.state_bytes
         model_bytes *= 2
-    plan = replace(plan, cfg=need.cfg, checkpoint_bytes=checkpoint_bytes, model_bytes=model_bytes)
+    plan = replace(plan, cfg=need.cfg, chunks_logits=need.chunks_logits)
+    plan = replace(plan, checkpoint_bytes=checkpoint_bytes, model_bytes=model_bytes)
     if not (config.has_encoder or config.is_foreign):
         plan = replace(plan, flops_per_token=flops_per_token(config, data.mean_tokens, need.trained / need.parameters))
     _describe(plan, need)

@@ -85,7 +85,7 @@ class Run:
         self._saving: Future | None = None
         self._new_tokens = self._bad_steps = self._signal = self._saved_step = 0
         self._saved_seconds = 0.0
-        self._warm: tuple[int, float] | None = None  # the step and the clock after this process's first step
+        self._warm: tuple[int, float] | None = None  # the step and the clock from which the pace is taken
         self._parent = os.getppid()
         self._kept: dict[str, Any] = {}
         self._in_step = False
@@ -226,10 +226,17 @@ class Run:
         variables = dict(sys._getframe(1).f_locals)
         self._begin()
         stamps = kept.stamps(variables)
+        phases = None
+        if self.cfg.compile == "auto" and self.world.compiles("auto"):
+            from common.compiling import Phases
+
+            phases = Phases(self.plan.phase_ends, self.world.device, self._cleanup)
         with console.progress("training", self.total_steps, initial=self.step, unit="step") as bar:
             while self.step < self.total_steps:
                 self.step += 1
                 self._seed_dropout()
+                if phases and phases.compiles_now(self.step, self.total_steps, self.seconds):
+                    self._warm = None
                 self._in_step = True
                 yield self.step
                 self._in_step = False
@@ -238,7 +245,8 @@ class Run:
                     variables = {}
                 self._end_step()
                 if self.cfg.max_minutes and self.step < self.total_steps:
-                    bar.total = self.total_steps = self.step + max(1, self._steps_left())
+                    if self._warm or self.seconds > 60 * self.cfg.max_minutes:
+                        bar.total = self.total_steps = self.step + max(1, self._steps_left())
                     self._warm = self._warm or (self.step, self.seconds)
                 bar.update()
         self._finish()
@@ -314,14 +322,13 @@ class Run:
         self._started, self._logged = time.perf_counter() - self.seconds, (self.tokens, self.seconds)
 
     def _steps_left(self) -> int:
-        """Under max_minutes, the length follows from the pace. The first step may compile, so it does not count."""
+        """Under max_minutes, the length follows from the pace. A first step, or one that compiles, does not count."""
         left = 60 * (self.cfg.max_minutes or 0) - self.seconds
-        if left <= 0:
-            return 0
-        if self.step <= 1:
-            return 10**6
+        most = (self.cfg.max_steps or 10**9) - self.step  # config/auto.py may set both limits
+        if left <= 0 or not self.step:
+            return 0 if left <= 0 else min(most, 10**6)
         step, seconds = self._warm or (0, 0.0)  # a resumed run starts from its old pace
-        return math.ceil(left * (self.step - step) / (self.seconds - seconds))
+        return min(most, math.ceil(left * (self.step - step) / (self.seconds - seconds)))
 
     def _end_step(self) -> None:
         # A process that outlives a killed torchrun stops too, or it would hold the folder unseen.

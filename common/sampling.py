@@ -52,6 +52,8 @@ def pick(logits: Tensor, seen: Tensor, cfg: SamplingSettings, generator: torch.G
     if cfg.top_p < 1:
         probabilities[:, 1:] *= probabilities.cumsum(dim=-1)[:, :-1] < cfg.top_p
     choice = torch.multinomial(probabilities, 1, generator=generator)
+    if probabilities.is_mps:  # there, multinomial can draw an entry of probability 0 (pytorch#192577)
+        choice = choice.where(probabilities.gather(1, choice) > 0, probabilities.argmax(dim=-1, keepdim=True))
     return (choice if ids is None else ids.gather(1, choice))[:, 0]
 
 

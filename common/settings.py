@@ -300,7 +300,7 @@ class RunSettings(SamplingSettings, ScaleSettings, LoraSettings, ScheduleSetting
     micro_batch_size: int | None = None  # examples in one forward pass of one process; None: as many as fit
     grad_accum: int | None = None  # gradient accumulation steps of each process, instead of batch_size
     aux_loss_coef: float = 0.01  # weight of the experts' load-balancing loss
-    compile: bool | Literal["auto"] = "auto"  # use torch.compile; auto: for pretraining on a CUDA GPU, where it works
+    compile: bool | Literal["auto"] = "auto"  # use torch.compile; auto: for long pretraining on a CUDA GPU
     activation_checkpointing: bool = False  # recompute each block in the backward pass: less memory, a third slower
     log_every: int = 10  # steps between lines of metrics; 0: only the last step
     eval_every: int = 250  # steps between validations and samples; 0: only the last step
@@ -340,8 +340,6 @@ class RunSettings(SamplingSettings, ScaleSettings, LoraSettings, ScheduleSetting
             processes = self.world_size or int(os.environ.get("WORLD_SIZE", 1))
             self.derive(batch_size=self.micro_batch_size * self.grad_accum * processes)
             check_size("batch_size", self.batch_size, "micro_batch_size * grad_accum, over all processes,")
-        if self.compile == "auto" and self.max_minutes and self.max_minutes < 15:
-            self.derive(compile=False)  # compiling would take more of the time than it saves
         if (self.lora_rank or self.quantize) and not self.init_from:
             name = "lora_rank adapts" if self.lora_rank else "quantize shrinks"
             raise UserError(f"{name} a model that is trained already: give --init_from")

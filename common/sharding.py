@@ -7,6 +7,7 @@ stage 3: also of the weights that it computes with, which are gathered block by 
 The helpers for tensors take plain ones too, so the code that calls them has one path.
 """
 
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -46,7 +47,8 @@ class Sharding:
         from torch.distributed import fsdp  # a second of imports that unsharded runs are spared
 
         half = None if self.dtype == torch.float32 else self.dtype
-        offload = fsdp.CPUOffloadPolicy(pin_memory=self.device.type == "cuda")
+        is_wsl = "microsoft" in platform.release().lower()  # it refuses to pin more than 1 or 2 GB
+        offload = fsdp.CPUOffloadPolicy(pin_memory=self.device.type == "cuda" and not is_wsl)
         fsdp.fully_shard(
             module,
             mesh=dist.init_device_mesh(self.device.type, (dist.get_world_size(),)),

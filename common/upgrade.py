@@ -27,7 +27,7 @@ def upgrade(record: dict[str, Any], base: "Stored | None" = None, manifest: Mani
         return record
     if manifest:
         _list_files(manifest)
-    settings = dict.fromkeys(_ADDED_SETTINGS) | FORMER_READING | record["settings"]
+    settings = dict.fromkeys(_ADDED_SETTINGS) | {"batch_ramp": 0.0} | FORMER_READING | record["settings"]
     if "quotes" not in settings and isinstance(settings["use_splits"], bool):  # neither release had `quotes`
         settings["use_splits"] = "0.2" if settings["use_splits"] else "0.1"  # see finding.RELEASES
     record = record | {"settings": settings}

@@ -74,11 +74,11 @@ def _head_start(shape, given):
 
 
 def choose(flops, size, bytes_per_character, given):
-    """From the budget at the matmul peak, the bytes of the text and of one character, and the user's settings."""
+    """From the FLOPs that steps reach in the time, the bytes of the text and of a character, and given settings."""
     text_tokens = size / 3.2
 
-    def affordable(shape):  # tokens: a step reaches about 65% of the peak, at 6 FLOPs for each weight
-        return 0.65 * flops / (6 * _weights(shape))
+    def affordable(shape):  # tokens, at 6 FLOPs for each weight
+        return flops / (6 * _weights(shape))
 
     shapes = [_shape(given.get("dim", dim), size, bytes_per_character > 2, given) for dim in _WIDTHS]
     fitting = [x for x in shapes if _weights(x) <= min(affordable(x) / _TOKENS_PER_WEIGHT, text_tokens)]

@@ -26,18 +26,18 @@ def test_more_compute_buys_a_larger_model_until_the_text_is_the_limit():
 def test_the_printed_choices_are_a_config_and_a_resumed_run_keeps_them(tmp_path, text_file, monkeypatch, capsys):
     run = {"data": text_file, "out_dir": tmp_path / "auto", "n_layer": 1, "save_every": 2, "device": "cpu"}
     run["dtype"] = "float32"
-    monkeypatch.setattr(auto.devices, "matmul_peak", lambda *_: 1e12)
+    monkeypatch.setattr(auto, "step_speed", lambda *_: 1e12)
     with crash_at(pretrain, 3):
         call("pretrain", "config/auto.py", **run, max_minutes=10)
     printed = [line for line in capsys.readouterr().out.splitlines() if " = " in line]
     assert "n_layer" not in str(printed) and hf.find(str(tmp_path / "auto")).config.n_layer == 1
 
-    monkeypatch.setattr(auto.devices, "matmul_peak", lambda *_: 1e6)
+    monkeypatch.setattr(auto, "step_speed", lambda *_: 1e6)
     call("pretrain", "config/auto.py", **run, max_minutes=10)
     (tmp_path / "pasted.py").write_text("\n".join(printed))
     call("pretrain", tmp_path / "pasted.py", **run | {"out_dir": tmp_path / "pasted"})
     assert metrics(tmp_path / "pasted", "val_loss")[-1] == metrics(tmp_path / "auto", "val_loss")[-1]
-    assert files.read_json(tmp_path / "auto/training-meta.json")["length"][1] == "steps"
+    assert files.read_json(tmp_path / "auto/training-meta.json")["length"] == [10, "minutes"]
 
 
 def test_a_given_setting_shapes_the_other_choices():
@@ -50,7 +50,7 @@ def test_the_printed_choices_keep_the_time_and_a_run_without_results_chooses_ane
     tmp_path, text_file, monkeypatch, capsys
 ):
     for speed, length in ((1e12, "max_steps = "), (1e6, "max_minutes = 10")):
-        monkeypatch.setattr(auto.devices, "matmul_peak", lambda *_, speed=speed: speed)
+        monkeypatch.setattr(auto, "step_speed", lambda *_, speed=speed: speed)
         with crash_at(pretrain, 1):
             call("pretrain", "config/auto.py", data=text_file, out_dir=tmp_path, max_minutes=10)
         assert length in capsys.readouterr().out
@@ -69,7 +69,7 @@ def random_prose(characters):
 
 
 def test_a_short_text_is_not_learnt_by_heart(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(auto.devices, "matmul_peak", lambda *_: 1e11)
+    monkeypatch.setattr(auto, "step_speed", lambda *_: 1e11)
     (tmp_path / "notes.txt").write_text(random_prose(25_000))
     run = {"data": tmp_path / "notes.txt", "val_fraction": 0.2, "dtype": "float32", "device": "cpu"}
     call("pretrain", "config/auto.py", **run, out_dir=tmp_path / "run")

@@ -107,7 +107,7 @@ def test_a_stock_run_is_not_scored_by_an_edit(tmp_path, base_run):
 def test_a_ramp_a_window_schedule_and_a_hook_in_the_loop_hold_and_resume(tmp_path, text_file):
     changes = [
         (
-            "            places = run.take(cfg.batch_size)\n",
+            "            places = run.take(batch_size_at(step, run.total_steps, cfg))\n",
             "            places = run.take(2 if step <= 5 else cfg.batch_size)\n"
             "            print('PLACES', *places)\n"
             "            if step == 3:\n"

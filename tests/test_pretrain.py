@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from helpers import ROOT, TINY_RUN, call, launch, metrics, weights_bytes
 
 import pretrain
-from common import cli, hf, hf_config, parallel
+from common import cli, hf, hf_config
 from common.console import UserError
 from model import Transformer
 
@@ -162,15 +162,3 @@ def test_cpu_recipes_run(recipe, tmp_path, text_file):
     call("pretrain", f"config/{recipe}.py", data=text_file, out_dir=tmp_path, max_steps=3, log_every=1)
     losses = metrics(tmp_path, "sampled_loss") or metrics(tmp_path, "loss")
     assert losses[-1] < losses[0]
-
-
-def test_compile_auto_runs_eagerly_and_says_so_where_it_fails(monkeypatch, capsys):
-    def no_compiler(*args, **kwargs):
-        raise RuntimeError("no C compiler")
-
-    monkeypatch.setattr(torch, "compile", no_compiler)
-    model = torch.nn.Linear(1, 1)
-    assert parallel.wrap(model, "auto", parallel.World(torch.device("cuda"))) is model
-    assert "running eagerly" in capsys.readouterr().err
-    with pytest.raises(UserError, match="no C compiler"):
-        parallel.wrap(model, True, parallel.World(torch.device("cpu")))

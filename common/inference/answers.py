@@ -51,6 +51,8 @@ class Answer(NamedTuple):
 
 
 def open_model(name: str, cfg: ModelSettings, world: World) -> tuple[Any, Tokenizer]:
+    if world.dtype == torch.float16:
+        world.suit(hf.find(name, t5=None).config, cfg.dtype)
     model, tokenizer = hf.load(name, world.device, world.dtype, cfg.quantize, cfg.allow_changed_code)
     model_check.speed_up(model, world)
     return model, tokenizer

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from common import cli, devices
 from common.inference.answers import Answerer, ModelSettings, PromptSettings, asking, open_model
@@ -43,7 +44,9 @@ class Loaded:
         tokenizer.config = dict(tokenizer.config)  # it holds the system prompt, which is only for this call
         cfg = self._cfg.updated(**vars(call))
         lm = Answerer(self.model, tokenizer, self._world, cfg, call.batch_size, call.seed, call.raw)
-        return lm.texts(asking(prompt, f"prompts[{number}]") for number, prompt in enumerate(prompts))
+        # As in the scripts: cuDNN's attention would build a plan for each new shape, and so at every token.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            return lm.texts(asking(prompt, f"prompts[{number}]") for number, prompt in enumerate(prompts))
 
 
 def _autocast_calls(model: torch.nn.Module, world: World) -> None:

@@ -42,7 +42,7 @@ def _save_on_host(stack: nn.Module, switch: Any) -> None:
 
     def enter(*_: Any) -> None:
         if switch.recompute and switch.training:
-            contexts.enter_context(torch.autograd.graph.save_on_cpu(pin_memory=True))
+            contexts.enter_context(torch.autograd.graph.save_on_cpu())  # not pinned, which WSL refuses past 1 GB
 
     stack.register_forward_pre_hook(enter)
     stack.register_forward_hook(lambda *_: contexts.close(), always_call=True)

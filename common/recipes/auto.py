@@ -1,17 +1,20 @@
 """Letting a config's function choose settings from the device's speed, the time and the text."""
 
 import itertools
-import statistics
+import math
+import time
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from common import devices
 from common.console import UserError, say
 from common.corpus import RawText
 from common.finding import as_list
+from common.hf_config import new_config
+from common.memory import ENOUGH_TOKENS
 from common.parallel import World
+from common.plan import flops_per_token
 from common.run_folder import RunFolder
 from common.settings import SourceSettings
 from common.sources import are_ids, shards, sort_names
@@ -19,8 +22,6 @@ from common.sources import are_ids, shards, sort_names
 
 def with_choices(cfg: Any, world: World) -> Any:
     """The settings, with those filled in that the user left open. A resumed run keeps its first choices."""
-    if not cfg.choose:
-        return cfg
     if not cfg.max_minutes or cfg.init_from:
         raise UserError(
             "this config sizes a new model for a time: it needs --max_minutes, and no init_from. "
@@ -33,22 +34,42 @@ def with_choices(cfg: Any, world: World) -> Any:
 
 
 def _chosen(cfg: Any, world: World) -> dict[str, Any]:
-    # On a CPU, half precision speeds up only the matmuls, which are half of a small model's step.
-    dtypes = {world.dtype, torch.float32 if world.device.type == "cpu" else world.dtype}
-    speed = world.size * statistics.harmonic_mean([devices.matmul_peak(world.device, dtype) for dtype in dtypes])
     size, bytes_per_character = _measure_text(cfg)
     given = {name: getattr(cfg, name) for name in cfg.given - {"max_steps"}}  # max_minutes cleared max_steps
+    # A larger model uses a device better. So guess a speed, time the model that it buys, and choose again.
+    speed = 1e11 if world.device.type == "cpu" else 1e13
+    for _ in range(1 if world.device.type == "cpu" else 2):
+        rule = cfg.choose(speed * 60 * cfg.max_minutes, size, bytes_per_character, given)
+        speed = world.size * step_speed(cfg.updated(**rule | given), world)
     rule = cfg.choose(speed * 60 * cfg.max_minutes, size, bytes_per_character, given)
     if unknown := rule.keys() - cfg.values().keys():
         raise UserError(f"choose returned {', '.join(unknown)}, which is no setting")
     stored = RunFolder(cfg.out_dir, cfg.final_folder).earlier(cfg.overwrite).get("settings", {})
     chosen = {name: stored.get(name, value) for name, value in rule.items() if name not in given}
-    chosen["max_minutes"] = None if chosen.get("max_steps") else cfg.max_minutes  # the text may run out first
     say(f"# chosen for max_minutes={cfg.max_minutes:g} at {speed / 1e9:,.0f} GFLOP/s, on {size / 1e6:,.1f} MB of text")
-    if not chosen["max_minutes"]:
+    if chosen.get("max_steps"):  # the clock stays as a second limit
         say("# the run should end before the time is up: more steps would only learn so short a text by heart")
+    else:
+        say(f"max_minutes = {cfg.max_minutes!r}")
     say("\n".join(f"{name} = {value!r}" for name, value in chosen.items() if value is not None))
-    return chosen
+    return chosen | ({"max_minutes": None} if stored and not stored["max_minutes"] else {})
+
+
+def step_speed(cfg: Any, world: World) -> float:
+    """FLOP/s of real forward and backward passes, at 6 FLOPs for each token and weight."""
+    config = new_config(cfg.updated(n_layer=min(2, cfg.n_layer), full_layers=[]), cfg.vocab_size)
+    model = config.build().to(world.device)
+    rows = min(cfg.batch_size, math.ceil(min(8192, ENOUGH_TOKENS[world.device.type]) / cfg.seq_len))
+    tokens = torch.randint(config.vocab_size, (rows, cfg.seq_len), device=world.device)
+    seconds = []
+    for _ in range(2):  # the first pass also allocates
+        start = time.perf_counter()
+        with world.autocast():
+            losses, _ = model(tokens, tokens)
+        losses.mean().backward()
+        model.head.weight.grad[0, 0].item()  # wait for the device
+        seconds.append(time.perf_counter() - start)
+    return flops_per_token(config, context=0) * tokens.numel() / min(seconds)
 
 
 def _measure_text(cfg: SourceSettings) -> tuple[float, float]:
