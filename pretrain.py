@@ -79,21 +79,22 @@ def main(cfg: Settings, world: World) -> None:
     if cfg.dry_run:
         return
 
-    # The model and its optimizer.
+    # The model and its optimizer, which by default is Muon for the blocks' matrices and AdamW for the rest.
     model = build.build_model(plan)
-    unigram = bigrams.start_from_counts(model, corpus, cfg, world)  # token frequencies, for the sampled softmax
+    unigram = bigrams.start_from_counts(model, corpus, cfg, world)  # does bigram_init, and counts the tokens
     teacher = build.load_teacher(plan)
     trained = parallel.wrap(model, cfg.compile, world)  # compiled, then under DDP
     optimizer = make_optimizer(model, cfg, fine_tuning=bool(cfg.init_from))
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
 
-    # Run resumes from the last checkpoint, and logs and saves between the steps.
+    # Run resumes from the last checkpoint, and logs and saves between the steps, which count from 1.
     with Run("pretrain", plan, model, optimizer, scaler) as run:
-        run.baseline(lambda: validate(plan, model, corpus))
+        run.baseline(lambda: validate(plan, model, corpus))  # only with init_from
         for step in run.steps():
             optimizer.set_lr(lr_factor(step, run.total_steps, cfg))
 
             # The step takes the next windows in an order that the seed sets, so any number of processes trains alike.
+            # A batch has `inputs`, the next tokens as `targets`, and their `weights` in the loss, which are usually 1.
             places = run.take(batch_size_at(step, run.total_steps, cfg))
             cuts = 4 if step <= cfg.short_fraction * run.total_steps else 1  # rows that each window is cut into
             batches = objective.weigh(corpus.batches(places, plan.micro_batch_size, world, cuts), token_weights)
@@ -101,10 +102,10 @@ def main(cfg: Settings, world: World) -> None:
             measure: Measure = nll  # from logits and targets to each token's loss
             vocabulary, name = None, "loss"
             if unigram is not None and step <= cfg.sampled_softmax * run.total_steps:
-                measure = sampled = objective.SampledSoftmax(batches, unigram, (cfg.seed, step), world)
-                vocabulary, name = sampled.candidates, "sampled_loss"
+                sampled = objective.SampledSoftmax(batches, unigram, (cfg.seed, step), world)
+                measure, vocabulary, name = sampled, sampled.candidates, "sampled_loss"
 
-            # `scale` makes the micro-batches of all processes add up to one mean over the step's tokens.
+            # `scale` makes the micro-batches of all processes add up to one weighted mean over the step's tokens.
             for batch, scale in parallel.accumulate(trained, batches, world):
                 with world.autocast():
                     if teacher:
@@ -115,6 +116,7 @@ def main(cfg: Settings, world: World) -> None:
                 scaler.scale(loss + aux_loss).backward()
                 run.add(batch.tokens, **{name: loss}, **aux_metrics)
 
+            # This also clears the gradients. Without `wait`, Python goes on while a GPU is still at work.
             grad_norm = clip_and_step(optimizer, scaler, cfg.grad_clip, wait=False)
             run.record(lr=optimizer.lr, grad_norm=grad_norm)
 

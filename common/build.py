@@ -155,7 +155,7 @@ def build_model(plan: Plan) -> Any:
     if base:
         hf.fill(model, base, start_new_weights(model, base), world.dtype)
         if hf.computes_otherwise(model, base.top_folder):
-            notice(f"this code computes something else from {cfg.init_from} than the code that saved it")
+            notice(f"{cfg.init_from} was trained with another model.py. This run takes its weights into today's model")
     if cfg.lora_rank and (size := plan.config.vocab_size) > base.config.vocab_size:
         notice(f"chat tokens were added: before PEFT loads the adapter, call resize_token_embeddings({size})")
     for module in model.modules():

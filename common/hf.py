@@ -203,30 +203,26 @@ def _stamp(model: Any, rounded: bool = False) -> dict[str, Any]:
 
 
 def computes_otherwise(model: Any, folder: Path) -> bool:
-    """Whether the code computes something else from the weights in `folder` than when it saved them.
-
-    If a `model` holds those weights already, this also notices what a script has done to it.
-    """
+    """Whether the model, which holds the weights in `folder`, gives other outputs than when they were saved."""
     stamp = files.read_if_ours(folder / "flatlm.json")
-    if model and "probe_logits" in stamp and not in_4_bits(model):
+    if "probe_logits" in stamp and not in_4_bits(model):  # this also notices what a script has done to the model
         (logits, tolerance), expected = _probe(model), torch.tensor(stamp["probe_logits"])
         if (logits - expected).abs().max() > max(stamp["probe_tolerance"], tolerance) * expected.abs().max():
             return True
-    config = model.config if model else find(str(folder), t5=None, download=False).config
-    if not stamp.get("edited_code") and not stand_in.is_edited(config):
+    if not stamp.get("edited_code") and not stand_in.is_edited(model.config):
         return False
     from common.edits import reference
 
-    return reference.has_changed(stamp, config)
+    return reference.has_changed(stamp, model.config)
 
 
 def check_code(model: Any, folder: Path, allow_changed_code: bool) -> None:
     if not allow_changed_code and computes_otherwise(model, folder):
         cause = "model.py, or the adapter's base," if is_adapter(folder) else "model.py"
         raise UserError(
-            f"{cause} has changed: this code computes something else from {folder} than the code that saved it. "
-            "Use the scripts in that run's folder source/, or flatlm.load(run, source=True), or train in another "
-            "out_dir. If the change is meant, give --allow_changed_code"
+            f"{cause} has changed, and now computes something else from the weights in {folder}. Use the scripts in "
+            "that run's folder source/, or flatlm.load(run, source=True). If the change is meant, give "
+            "--allow_changed_code. A new run in another out_dir may start from these weights"
         )
 
 

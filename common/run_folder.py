@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from common import checkpoint, console, experiment, files, hf, manifest, source
+from common import checkpoint, console, experiment, files, manifest, source
 from common.build import Plan
 from common.console import UserError, notice, say
 from common.experiment import OVERWRITE, Record
@@ -82,6 +82,7 @@ class RunFolder:
         self.reference = self.path / "reference.safetensors"  # DPO's scores of the starting model
         self.source = self.path / "source"
         self.manifest = manifest.Manifest(self.path, "run")
+        self._start: tuple[RunSettings, Record] | None = None  # the command, until it is recorded
         self.record: Record = {}  # what each checkpoint holds of the run's record
 
     def checkpoint(self, step: int) -> Path:
@@ -157,8 +158,6 @@ class RunFolder:
                 yield None, True
                 return
             resume = self._resume_point() if old else None
-            if resume:
-                hf.check_code(None, resume, cfg.allow_changed_code)
             at_risk = self.manifest.files() + self._results()
             if old:  # its copies of the code stay
                 at_risk = [path for path in at_risk if self.source not in path.parents]
@@ -173,14 +172,21 @@ class RunFolder:
             self._kept_steps = sorted({*cfg.keep_steps, *old.get("kept_steps", [])})
             versions = {"python": platform.python_version(), "torch": torch.__version__}
             status = {"kept_steps": self._kept_steps, "versions": versions, "finished": False}
-            files.write_versioned(self.meta, new | status)
+            self._start = cfg, new | status
             console.log.attach(self.log)
             try:
-                self._keep_source(cfg)
+                if not resume:  # or else only once the checkpoint has loaded, which other code may refuse
+                    self._record_start()
                 self._keep_held_out(getattr(plan.data, "held_out_rows", list)())
                 yield resume or parent, False
             finally:
                 console.log.attach(None)
+
+    def _record_start(self) -> None:
+        if self._start:
+            (cfg, record), self._start = self._start, None
+            files.write_versioned(self.meta, record)
+            self._keep_source(cfg)
 
     def _refuse_other_tools(self) -> None:
         if self._read_meta() or self.manifest.files():
@@ -265,6 +271,7 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Forget what happened after `step`, so that no step is recorded twice."""
+        self._record_start()
         self._remove_checkpoints([later for later in self._own_steps() if later > step])
         lines = self.metrics.read_text(encoding="utf-8").splitlines(keepends=True) if self.metrics.exists() else []
         kept = [line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= step]

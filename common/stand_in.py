@@ -114,6 +114,9 @@ def at_random(
         if parameter in tables:  # about as large as what all blocks add, or a deep model would amplify rounding
             values = values * 0.7 * (config.n_layer * parameter.size(-1)) ** 0.5
         parameter.data = values.view(parameter.shape)
+    for buffer in model.buffers():  # one that the loop raises from zero would hide faults too
+        if buffer.is_floating_point() and not buffer.any() and not config.is_foreign:
+            buffer.fill_(0.5)
     return model.to(device)
 
 

@@ -112,8 +112,8 @@ def fill(
     missing = [name for name in targets if name not in stored]
     spare = [name for name in stored if name not in targets and name not in may_have]
     if missing or spare:
-        problems = [f"lacks the weights {missing[:3]}"] if missing else []
-        problems += [f"has the extra weights {spare[:3]}"] if spare else []
+        problems = [f"lacks the weights {files.listing(missing)}"] if missing else []
+        problems += [f"has the extra weights {files.listing(spare)}"] if spare else []
         advice = "If an edited model.py trained it, run the scripts in that run's folder source/"
         raise UserError(f"{origin} does not fit model.py: it {' and '.join(problems)}. {advice}")
     for name, target in targets.items():

@@ -90,6 +90,7 @@ def test_other_code_neither_resumes_nor_scores_nor_samples_a_run(tmp_path, text_
         with pytest.raises(UserError, match="computes something else.*source.*allow_changed_code"):
             call(script, **settings)
     assert not list(tmp_path.glob("run/source/resumed-*")) and metrics(tmp_path / "run", "step")[-1] == 12
+    assert json.loads((tmp_path / "run/training-meta.json").read_text())["finished"]
     call("eval", **model, allow_changed_code=True)
     call("pretrain", **TINY_SFT, **model, seq_len=32, data=text_file, out_dir=tmp_path / "new")
 

@@ -124,6 +124,25 @@ def test_a_leak_is_found_at_any_distance_and_across_the_batch(monkeypatch, name,
         switched_off(ModelConfig(**SIZES | {"seq_len": 600}))
 
 
+def test_a_leak_through_the_targets_or_behind_a_zero_buffer_is_found(monkeypatch):
+    in_chunks, start, forward = model_file.Model.in_chunks, Attention.__init__, Attention.forward
+
+    def with_targets(self, head, measure, x, targets, *rest):
+        return in_chunks(self, head, measure, x + self.embed(targets), targets, *rest)
+
+    def with_buffer(self, *arguments):
+        start(self, *arguments)
+        self.mix = torch.nn.Buffer(torch.zeros(()))
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="through `targets`"):
+        patch.setattr(model_file.Model, "in_chunks", with_targets)
+        switched_off()
+    monkeypatch.setattr(Attention, "__init__", with_buffer)
+    monkeypatch.setattr(Attention, "forward", lambda self, x, layout: forward(self, x, layout) + self.mix * x.flip(1))
+    with pytest.raises(UserError, match="a later token"):
+        switched_off()
+
+
 def test_experts_with_a_limit_on_their_tokens_leak(monkeypatch):
     forward = model_file.MLP.forward
 

@@ -75,21 +75,28 @@ def _leak(model: Any, length: int, seed: int) -> str | None:
     changes = [("a later token", columns >= cut) for cut in sorted(cuts)]
     changes += [("other rows of its batch", rows == row) for row in range(2)]
 
-    def outputs(inputs: Tensor) -> Tensor:
+    def outputs(inputs: Tensor, targets: Tensor | None) -> Tensor:
         torch.manual_seed(0)
         buffers = [buffer.clone() for buffer in model.buffers()]  # a pass in training may update them
-        logits = stand_in.logits(model, inputs)
+        options = {"sources": stand_in.sources(model.config, ids)} if model.config.has_encoder else {}
+        result = model(inputs, targets, measure=lambda logits, *_: logits, **options)
         for buffer, value in zip(model.buffers(), buffers, strict=False):
             buffer.data = value
-        return logits
+        return result if targets is None else result[0]
+
+    def differ(before: Tensor, after: Tensor) -> bool:
+        return bool((after - before).abs().max() > 2e-5 * before.abs().max())
 
     for training in (False, True):
         model.train(training)
-        before = outputs(ids)
+        targets = ids if training else None  # sampling and the loss take different ways through `forward`
+        before = outputs(ids, targets)
         for what, is_changed in changes:
-            after = outputs((ids + is_changed) % model.config.vocab_size)
-            if (after - before)[~is_changed].abs().max() > 2e-5 * before.abs().max():
+            after = outputs((ids + is_changed) % model.config.vocab_size, targets)
+            if differ(before[~is_changed], after[~is_changed]):
                 return what
+        if training and before.ndim == 3 and differ(before, outputs(ids, (ids + 1) % model.config.vocab_size)):
+            return "a later token, through `targets`"
     return None
 
 
