@@ -449,6 +449,9 @@ class _Position:
     def __le__(self, other: Any) -> Any:
         return [self, other]
 
+    def __sub__(self, other: Any) -> Any:
+        raise TypeError  # as without this method, which PyTorch 2.11's compiler cannot trace
+
 
 def is_causal(rule: Callable) -> bool:
     """Whether the rule says just `key <= query`, and so needs no mask. Trying numbers would miss a long window."""

@@ -79,9 +79,9 @@ def write_text(path: Path, text: str) -> None:
         retry(file.replace, path)
 
 
-def listing(paths: Sequence[Path]) -> str:
-    more = f" and {len(paths) - 5} more files" if len(paths) > 5 else ""
-    return ", ".join(path.as_posix() for path in paths[:5]) + more
+def listing(names: Sequence[Path | str]) -> str:
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return ", ".join(Path(name).as_posix() for name in names[:5]) + more
 
 
 def digest(content: Any) -> str:
