@@ -80,7 +80,7 @@ def test_new_parameters_are_saved_and_loading_is_strict(tmp_path, bpe):
     with pytest.raises(UserError, match="gain"):
         hf.load(str(tmp_path), CPU)
     hf.save(tmp_path, random_model(), bpe)
-    with pytest.raises(UserError, match=r"lacks the weights \['gain'\]"):
+    with pytest.raises(UserError, match=r"lacks the weights gain"):
         hf.load_weights(loaded, tmp_path)
 
 
