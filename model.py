@@ -25,7 +25,7 @@ from torch.utils.checkpoint import checkpoint
 
 IGNORE = -100  # a target that adds nothing to the loss
 CHUNK_LOGITS = 3 * 2**23  # the loss takes this many logits at a time, so that the vocabulary does not set the memory
-KEPT_CHUNKS = 2  # the backward pass computes the logits of all other chunks again
+KEPT_LOGITS = 2 * CHUNK_LOGITS  # the backward pass computes all others again
 MATMUL_CONTEXT = 512  # up to here, a CPU attends by plain matmuls when it trains in bfloat16
 # A loss function: from N tokens' logits (N, V), targets and places in the flat batch, to values (N) or (N, k).
 Measure = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -196,7 +196,8 @@ class Decoder(nn.Module):
 
 
 def nll(logits: Tensor, targets: Tensor, places: Tensor) -> Tensor:
-    return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none")
+    """The loss of each token: -log softmax(logits)[target], or 0 where the target is IGNORE."""
+    return cross_entropy(logits, targets)
 
 
 class Model(nn.Module):
@@ -235,10 +236,12 @@ class Model(nn.Module):
 
         is_chunked = self.chunks_logits and not torch.compiler.is_compiling()  # the compiler fuses the loss
         rows = max(1, CHUNK_LOGITS // width if is_chunked else len(x))
+        if is_chunked and x.is_cpu:  # small chunks stay in the cache, but each adds up a gradient of the whole head
+            rows = min(rows, max(2**19 // width, 4 * x.size(1)))
         chunks = list(zip(x.index_select(0, places).split(rows), places.split(rows), strict=True))
         parts = []
         for number, chunk in enumerate(chunks):
-            if self.training and number < len(chunks) - KEPT_CHUNKS:
+            if is_chunked and self.training and (len(chunks) - number) * rows * width > KEPT_LOGITS:
                 parts.append(recomputed(measured, *chunk))
             else:
                 parts.append(measured(*chunk))
@@ -602,6 +605,36 @@ def cast_once(x: Tensor) -> Tensor:
     if x.is_meta or not torch.is_autocast_enabled(x.device.type):
         return x
     return x.to(torch.get_autocast_dtype(x.device.type))
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    is_traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    if logits.is_cpu and logits.requires_grad and not is_traced:
+        return CpuCrossEntropy.apply(logits, targets)[0]
+    return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none")
+
+
+class CpuCrossEntropy(torch.autograd.Function):
+    """PyTorch's takes exp twice and fills a tensor with zeros, which costs a small model a tenth of its step."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        scored = (targets != IGNORE)[:, None]
+        columns, probabilities = targets[:, None] * scored, logits.softmax(dim=1)
+        gap = logits.amax(dim=1, keepdim=True) - logits.gather(1, columns)  # the target's probability may underflow
+        losses = (gap - probabilities.amax(dim=1, keepdim=True).log()) * scored
+        ctx.save_for_backward(probabilities, columns, scored)
+        ctx.set_materialize_grads(False)
+        return losses[:, 0], probabilities  # second derivatives come back through the probabilities
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, second: Tensor | None) -> tuple[Tensor, None]:
+        probabilities, columns, scored = ctx.saved_tensors
+        weights = probabilities.new_zeros(scored.shape) if grad is None else grad[:, None] * scored
+        slopes = (probabilities * weights).scatter_add_(1, columns, -weights)
+        if second is not None:
+            slopes = slopes + probabilities * (second - (second * probabilities).sum(dim=1, keepdim=True))
+        return slopes, None
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: Any, training: bool) -> Tensor:

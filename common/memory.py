@@ -11,7 +11,7 @@ from common import activations, build, devices, hf, stand_in
 from common.build import Plan
 from common.model_check import CHUNKED_LOSS, PACKING
 from common.optim import make_optimizer
-from model import CHUNK_LOGITS, KEPT_CHUNKS, MATMUL_CONTEXT
+from model import CHUNK_LOGITS, KEPT_LOGITS, MATMUL_CONTEXT
 
 GB = 1e9
 NF4_BYTES = 0.5 + 1 / 64 + 4 / 64 / 256  # for each weight, with a scale for every 64, and one for every 256 of those
@@ -133,7 +133,7 @@ class Footprint:
         logits = tokens * self.config.vocab_size
         if not self.chunks_logits or CHUNKED_LOSS in self.world.switched_off:
             return 12 * logits
-        eager = min(12 * logits, 4 * (KEPT_CHUNKS + 2) * CHUNK_LOGITS)
+        eager = min(12 * logits, 4 * (KEPT_LOGITS + 2 * CHUNK_LOGITS))
         if self.world.compiles(self.cfg.compile):  # compiled, the logits are not cut into chunks
             return max(eager, 3 * self.world.dtype.itemsize * logits)
         return eager

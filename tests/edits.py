@@ -74,7 +74,7 @@ OTHERS = {
     "a cap in the loss": Edit(
         "model.py",
         [
-            ("    return F.cross_entropy(logits, t", "    return F.cross_entropy(2 * torch.tanh(logits / 2), t"),
+            ("    return cross_entropy(logits, t", "    return cross_entropy(2 * torch.tanh(logits / 2), t"),
             ("self.logits(x[:, -1:] if cache else x)", "2 * torch.tanh(self.logits(x[:, -1:] if cache else x) / 2)"),
         ],
     ),

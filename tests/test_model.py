@@ -60,6 +60,7 @@ def test_the_chunked_loss_is_plain_cross_entropy(monkeypatch, training):
     targets[0, :4] = IGNORE
     plain = F.cross_entropy(model(inputs).mT, targets, reduction="none")
     monkeypatch.setattr(model_file, "CHUNK_LOGITS", 4 * 300)
+    monkeypatch.setattr(model_file, "KEPT_LOGITS", 8 * 300)
     sizes = []
     model.lm_head.register_forward_hook(lambda head, x, logits: sizes.append(len(logits)))
     chunked, _ = model(inputs, targets)
@@ -113,6 +114,16 @@ def test_the_dense_model_compiles_to_one_graph(changes):
     torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
     longer = tokens(3, 12)  # a second shape compiles again, with symbolic sizes
     torch.testing.assert_close(compiled(longer, longer)[0], model(longer, longer)[0])
+
+
+def test_the_cpus_cross_entropy_is_pytorchs_with_right_first_and_second_derivatives():
+    logits, targets = torch.randn(4, 7, dtype=torch.float64), torch.tensor([1, IGNORE, 6, 0])
+    logits[3, 2] = 900  # the target's probability underflows
+    logits.requires_grad_()
+    expected = F.cross_entropy(logits, targets, reduction="none")
+    torch.testing.assert_close(model_file.cross_entropy(logits, targets), expected)
+    assert torch.autograd.gradcheck(model_file.cross_entropy, (logits, targets))
+    assert torch.autograd.gradgradcheck(model_file.cross_entropy, (logits, targets))
 
 
 def test_a_hook_keeps_the_logits_that_it_saw():

@@ -289,5 +289,5 @@ def test_a_missing_model_or_deepspeed_file_gives_status_2(operator, monkeypatch,
         sys, "argv", ["sft.py", "config/qwen2_5_7b.py", "--local_rank=0", "--zero_stage=0", "--offload=False"]
     )
     with pytest.raises(SystemExit) as stop:
-        cli.launch(sft.main, sft.Settings)
+        sft.launch(sft.main, sft.Settings)
     assert stop.value.code == 2 and message in capsys.readouterr().err

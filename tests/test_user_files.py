@@ -151,9 +151,8 @@ def test_an_output_does_not_replace_a_file_of_the_users(tmp_path, base_run, name
 
 def test_a_rates_file_does_not_replace_a_file_of_the_users(tmp_path, text_file):
     (tmp_path / "rates.jsonl").write_text("mine")
-    with pytest.raises(UserError, match="rates.jsonl exists"):
-        call("pretrain", **SHORT, data=text_file, dry_run=True, rates_file=tmp_path / "rates.jsonl")
-    assert (tmp_path / "rates.jsonl").read_text() == "mine"
+    call("pretrain", **SHORT, data=text_file, dry_run=True, rates_file=tmp_path / "rates.jsonl")
+    assert [path.read_text() for path in tmp_path.glob("replaced-*/rates.jsonl")] == ["mine"]
 
 
 def test_an_edited_modelfile_is_kept(tmp_path, base_run):

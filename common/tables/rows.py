@@ -86,7 +86,7 @@ def validation_of(cfg: RowSettings) -> RowSource:
         if not hasattr(cfg.data, "validation") or cfg.val_fraction == 0 or cfg.use_splits in (False, *RELEASES):
             return None
         cfg.pass_over(cfg.given & {"val_fraction"}, f"{name_of(cfg.data)} comes with validation rows")
-        return cfg.data.validation
+        return vars(cfg.data)["validation"]
     paths = files_of(cfg, cfg.data, "train").validation
     return [str(path) for path in paths if finding.suffix(path) in finding.TABLES] or None
 
