@@ -303,7 +303,7 @@ def meanings(settings: type) -> dict[str, str]:
             source = inspect.getsource(base)
             above = re.findall(r"^    # (.*)\n    (\w+): ", source, flags=re.MULTILINE)
             found.update({name: comment for comment, name in above})
-            found.update(re.findall(r"^    (\w+): .*?  # (.*)$", source, flags=re.MULTILINE))
+            found.update(re.findall(r"^    (\w+): .*?  # (?!type:)(.*)$", source, flags=re.MULTILINE))
     for name, kind in _kinds(settings).items():
         if typing.get_origin(kind) is Literal:
             found[name] = f"{found.get(name, '')} [{_type_name(kind)}]"
