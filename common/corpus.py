@@ -83,6 +83,8 @@ class RawText:
             parts.append(self.max_tokens)
         if self.cfg.quotes is not None:
             parts.append(f"quotes={self.cfg.quotes}")
+        if self.cfg.use_splits not in finding.RELEASES and ".xlsx" in dict(contents):
+            parts.append("as shown")  # the cache may hold the tokens of an earlier release, which read cells otherwise
         return files.digest(parts)
 
     @cached_property
@@ -131,7 +133,8 @@ class RawText:
         if finding.suffix(path) in finding.TABLES:
             from common.tables.records import read_rows
 
-            for row in read_rows(path, None, self.cfg.encoding, {self.text_field}, self.cfg.quotes):
+            former = self.cfg.use_splits in finding.RELEASES
+            for row in read_rows(path, None, self.cfg.encoding, {self.text_field}, self.cfg.quotes, former):
                 yield self._text_of(row, path), True, True
             return
         blocks = finding.read_text(path, self.cfg.encoding)

@@ -24,10 +24,12 @@ import pretrain
 import sft
 from common import cli, files
 from common.console import UserError
+from common.corpus import RawText
 from common.parallel import World
 from common.recipes import arithmetic
 from common.rl.rollouts import Prompts
 from common.schedule import warmup_steps
+from common.settings import FileSettings
 from common.tables.rows import rows_of, validation_of
 
 
@@ -157,6 +159,15 @@ def test_a_run_of_release_0_2_reads_its_workbook_as_it_began(base_run, tmp_path)
     options["data"] = tmp_path / "a.xlsx"
     call("sft", **options, out_dir=tmp_path / "old")
     assert weights_bytes(tmp_path / "old") == weights_bytes(tmp_path / "whole")
+
+
+def test_pretraining_keeps_the_two_readings_of_a_workbook_apart(tmp_path):
+    book = pytest.importorskip("openpyxl").Workbook()
+    book.active["A1"], book.active["A2"] = "text", 1.5
+    book.active["A2"].number_format = "0.00"
+    book.save(tmp_path / "a.xlsx")
+    old, new = (RawText([str(tmp_path / "a.xlsx")], [], 0.0, "text", FileSettings(use_splits=x)) for x in ("0.2", True))
+    assert [piece.text for text in (old, new) for piece in text.pieces()] == ["1.5", "1.50"] and old.key != new.key
 
 
 def signal_at(folder, step, name):
