@@ -17,7 +17,7 @@ import model as model_file
 from model import ModelConfig
 
 VOCAB_SIZE = 96
-STOCK_DIGEST = "4250bb18"  # of model.py as it ships. While it is stale, the checks for edits run, which costs seconds
+STOCK_DIGEST = "c9f94840"  # of model.py as it ships. While it is stale, the checks for edits run, which costs seconds
 _CPU = torch.device("cpu")
 
 
