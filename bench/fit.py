@@ -1,4 +1,4 @@
-"""The table "Will it fit?" of docs/memory.md: what `sft.py --dry_run` plans for Qwen3's sizes on one CUDA GPU.
+"""The table "Will it fit?" of docs/hardware.md: what `sft.py --dry_run` plans for Qwen3's sizes on one CUDA GPU.
 
 python bench/fit.py
 """

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from paired import ROOT, Lines, followed
+from paired import Lines, followed
 
 from common import hf
 
@@ -53,12 +53,12 @@ def in_bits_per_byte(logits_of: Logits, ids: list[int], text: str, seconds: floa
     return Result(seconds, bits * total_loss(logits_of, torch.tensor(ids), CONTEXT), curve_of(lines, bits * len(ids)))
 
 
-def run_auto(data: list[Path], held_out: str, minutes: float, *flags: str, checkout: Path = ROOT) -> Result:
-    """config/auto.py of this checkout or another, from the raw text and a cold cache."""
+def run_auto(data: list[Path], held_out: str, minutes: float) -> Result:
+    """config/auto.py, from the raw text and a cold cache."""
     with tempfile.TemporaryDirectory() as scratch:
-        flags += (f"--data={list(map(str, data))}", f"--max_minutes={minutes}", "--val_fraction=0", "--device=cpu")
-        flags += (f"--out_dir={scratch}/run", f"--cache_dir={scratch}")
-        seconds, lines = followed("pretrain.py", "config/auto.py", *flags, cwd=checkout)
+        flags = [f"--data={list(map(str, data))}", f"--max_minutes={minutes}", "--val_fraction=0", "--device=cpu"]
+        flags += [f"--out_dir={scratch}/run", f"--cache_dir={scratch}"]
+        seconds, lines = followed("pretrain.py", "config/auto.py", *flags)
         model, tokenizer = hf.load(f"{scratch}/run", torch.device("cpu"))
     return in_bits_per_byte(model, tokenizer.encode(held_out), held_out, seconds, lines)
 

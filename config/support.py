@@ -1,4 +1,4 @@
-# Teach SmolLM2-135M-Instruct the answers in a spreadsheet. docs/tutorial-chat.md walks through it.
+# Teach SmolLM2-135M-Instruct the answers in a spreadsheet. docs/tutorials.md walks through it.
 # The example is a help desk of an invented bicycle shop, written by a language model. Give your own as --data=...
 init_from = "HuggingFaceTB/SmolLM2-135M-Instruct"
 data = "examples/support.csv"

@@ -35,7 +35,7 @@ from common.tables.rows import rows_of, validation_of
 
 def settings_of(recipe):
     """Those of the script that the manual's table of recipes names."""
-    for line in (ROOT / "docs/settings.md").read_text(encoding="utf-8").splitlines():
+    for line in (ROOT / "docs/runs.md").read_text(encoding="utf-8").splitlines():
         if line.startswith("|") and recipe in (names := re.findall(r"`(\w+)`", line.split("|")[1])):
             scripts = re.findall(r"`(\w+)\.py`", line.split("|")[2]) or ["sft"]
             return importlib.import_module(scripts[names.index(recipe) % len(scripts)]).Settings

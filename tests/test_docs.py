@@ -19,7 +19,7 @@ def test_the_reference_is_what_the_code_generates():
 
 
 def test_every_recipe_is_listed():
-    listed = set(re.findall(r"`(\w+)`", read(ROOT / "docs/settings.md").split("## Recipes")[1].split("\n## ")[0]))
+    listed = set(re.findall(r"`(\w+)`", read(ROOT / "docs/runs.md").split("## Recipes")[1].split("\n## ")[0]))
     assert {path.stem for path in ROOT.glob("config/*.py")} <= listed
 
 
