@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import numpy as np
+
+import common  # noqa: F401  # isort: skip  (before torch, whose threads it sets up)
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor

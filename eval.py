@@ -15,6 +15,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+import common  # noqa: F401  # isort: skip  (before torch, whose threads it sets up)
+
 import torch
 
 from common import files, hf, manifest, parallel

@@ -11,6 +11,8 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+import common  # noqa: F401  # isort: skip  (before torch, whose threads it sets up)
+
 import torch
 from torch import Tensor
 

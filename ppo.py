@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
+import common  # noqa: F401  # isort: skip  (before torch, whose threads it sets up)
+
 import torch
 from torch import Tensor
 

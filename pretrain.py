@@ -10,6 +10,8 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
+import common  # noqa: F401  # isort: skip  (before torch, whose threads it sets up)
+
 import torch
 
 from common import bigrams, build, objective, parallel

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
+import common  # noqa: F401  # isort: skip  (before torch, whose threads it sets up)
+
 import torch
 from torch import Tensor
 

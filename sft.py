@@ -10,6 +10,8 @@ The base is a run folder, an adapter, or any causal model's folder or hub id. --
 from dataclasses import dataclass
 from typing import ClassVar
 
+import common  # noqa: F401  # isort: skip  (before torch, whose threads it sets up)
+
 import torch
 
 from common import build, objective, parallel
