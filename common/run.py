@@ -120,7 +120,7 @@ class Run:
         if patience and not self._validates:
             raise UserError("patience needs validation data: raise val_fraction, or give val_data")
         if patience and (not every or 0 < self.total_steps <= every * (patience + 1)):
-            notice(f"warning: patience={patience} cannot stop this run, which validates too rarely. Lower eval_every")
+            self.cfg.pass_over(["patience"], f"with eval_every={every} this run validates too rarely")
 
     def _is_out_of_patience(self) -> bool:
         return self._validations.since_best >= (self.cfg.patience or math.inf)

@@ -121,6 +121,19 @@ def test_a_share_to_hold_out_is_refused_where_the_rows_come_with_their_own():
     assert validation_of(cli.parse(settings_of("grpo"), ["config/grpo.py", "--val_fraction=0"])) is None
 
 
+@pytest.mark.parametrize("script", ["pretrain", "sft"])
+def test_typed_flags_that_could_do_nothing_are_refused(script, chat_run, text_file, tmp_path):
+    options = TINY_RUN | {"data": text_file, "out_dir": tmp_path / "run"}
+    val_data = questions(tmp_path / "other.jsonl", 4, "prompt")
+    if script == "sft":
+        options = TINY_SFT | {"init_from": chat_run, "out_dir": tmp_path / "run"}
+        options["data"] = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"{n}", "response": "us"} for n in range(9)])
+    with pytest.raises(UserError, match="--val_fraction=0.3 cannot be honoured, because val_data"):
+        call(script, **options | {"val_data": val_data, "val_fraction": 0.3})
+    with pytest.raises(UserError, match="--patience=50 cannot be honoured.*too rarely"):
+        call(script, **options | {"patience": 50, "val_fraction": 0.3})
+
+
 def test_a_run_of_release_0_2_keeps_the_length_system_prompt_and_warm_up_that_were_defaults(
     base_run, tmp_path, text_file
 ):
