@@ -2,11 +2,12 @@
 
 import os
 import re
+from array import array
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -45,6 +46,10 @@ class Survey:
     characters: int = 0
     val_characters: int = 0  # in `val_data`
     empty_rows: int = 0
+    distinct_characters: int = 0  # without the second and later copies of a document
+    repeated: set[int] = field(default_factory=set)  # the names of the blocks that occur more than once
+    in_val_data: set[int] = field(default_factory=set)  # the names of the blocks there
+    val_copies: int = 0  # training documents that `val_data` holds too
 
 
 class RawText:
@@ -64,6 +69,10 @@ class RawText:
         self.cfg, self.max_tokens = cfg or FileSettings(), max_tokens
         self.files, self.val_files, self.passed, report = finding.files_for(self.cfg, data, split, val_data)
         self.val_fraction = 0.0 if self.val_files else val_fraction
+        suffixes = [finding.suffix(path) for path in self.files + self.val_files]
+        several = len(suffixes) > 1 or any(suffix in finding.TABLES for suffix in suffixes)
+        holds_out = bool(self.val_fraction or self.val_files)
+        self._finds_copies = several and holds_out and self.cfg.use_splits not in finding.RELEASES
         if report:
             notice_once(report)
 
@@ -85,6 +94,8 @@ class RawText:
             parts.append(f"quotes={self.cfg.quotes}")
         if self.cfg.use_splits not in finding.RELEASES and ".xlsx" in dict(contents):
             parts.append("as shown")  # the cache may hold the tokens of an earlier release, which read cells otherwise
+        if self._finds_copies:
+            parts.append("copies on one side")
         return files.digest(parts)
 
     @cached_property
@@ -92,12 +103,22 @@ class RawText:
         """A first, quick pass. It also finds bad input before any slow work starts."""
         survey = Survey()
         named, held_out = set(map(Path, self.data + self.val_data)), set(self.val_files)
-        for path in self.files + self.val_files:
+        names, sizes = array("q"), array("q")
+        for path in self.val_files + self.files:
             counts: Counter[str] = Counter()
-            for text, _, last in self._blocks(path):
+            for name, text, _, last in self._named_blocks(path):
                 counts["characters"] += len(text)
                 if last:
                     counts["documents" if text else "empty"] += 1
+                if not name:
+                    continue
+                if path in held_out:
+                    survey.in_val_data.add(name)
+                elif name in survey.in_val_data:
+                    survey.val_copies += last
+                else:
+                    names.append(name)
+                    sizes.append(len(text))
             if not counts["characters"] and (len(self.files) == 1 or path in named):
                 raise UserError(f"{path} is empty: no row has text in the field '{self.text_field}'")
             survey.empty_rows += counts["empty"]
@@ -108,6 +129,11 @@ class RawText:
                 survey.characters += counts["characters"]
         if not survey.characters:
             raise UserError(f"{', '.join(self.data)} is empty: no row has text in the field '{self.text_field}'")
+        if survey.val_copies == survey.documents:
+            raise UserError(f"all of {', '.join(self.data)} is in the validation text too. Give other val_data")
+        distinct, firsts, copies = np.unique(names, return_index=True, return_counts=True)
+        survey.repeated = set(distinct[copies > 1].tolist())
+        survey.distinct_characters = int(np.take(sizes, firsts).sum()) if names else survey.characters
         return survey
 
     def pieces(self) -> Iterator[Piece]:
@@ -127,6 +153,14 @@ class RawText:
             if last:
                 yield Piece(split, held, first, True)
                 held, first = "", True
+
+    def _named_blocks(self, path: Path) -> Iterator[tuple[int, str, bool, bool]]:
+        """Each block with a number that it shares with its copies, or with 0 where copies do not matter."""
+        for index, (text, first, last) in enumerate(self._blocks(path)):
+            name = 0
+            if self._finds_copies and text:
+                name = hash(text if first and last else (self.digests[path], index))
+            yield name, text, first, last
 
     def _blocks(self, path: Path) -> Iterator[tuple[str, bool, bool]]:
         """A file's text, with whether each block is the first and the last of its document."""
@@ -161,7 +195,7 @@ class RawText:
 
     def _stretches(self) -> list[tuple[int, int]]:
         """Where the validation text lies: the last `val_fraction` of each of a few equal parts."""
-        total, fraction = self.survey.characters, self.val_fraction
+        total, fraction = self.survey.distinct_characters, self.val_fraction
         count = max(1, min(MAX_STRETCHES, self.survey.documents, int(total * fraction / MIN_STRETCH)))
         ends = [total * (i + 1) // count for i in range(count)]
         return [(min(end, int(total * (i + 1 - fraction) / count)), end) for i, end in enumerate(ends)]
@@ -171,8 +205,15 @@ class RawText:
         stretches = iter(self._stretches())
         low, high = next(stretches)
         position = 0
+        first_copies: dict[int, list[tuple[str, slice, bool]]] = {}  # how each was split, for its copies to follow
         for path in self.files:
-            for text, first, last in self._blocks(path):
+            for name, block, first, last in self._named_blocks(path):
+                if name in self.survey.in_val_data:
+                    continue
+                if name in first_copies:
+                    yield from ((split, block[part], ends) for split, part, ends in first_copies[name])
+                    continue
+                text = block
                 while text:
                     keep_whole = first and last and len(text) <= high - low
                     point = position + (len(text) // 2 if keep_whole else 0)
@@ -184,6 +225,9 @@ class RawText:
                     size = len(text) if keep_whole else min(len(text), border - position)
                     position += size
                     ends_document = position == border or (last and size == len(text))
+                    if name in self.survey.repeated:
+                        start = len(block) - len(text)
+                        first_copies.setdefault(name, []).append((split, slice(start, start + size), ends_document))
                     yield split, text[:size], ends_document
                     text, first = text[size:], False
         for path in self.val_files:
@@ -222,6 +266,7 @@ def write_tokens(text: RawText, tokenizer: Tokenizer, folder: Path) -> None:
         "files": {os.path.abspath(path): [*_stamp(path), digest] for path, digest in text.digests.items()},
         "passed_over": {str(path): reason for path, reason in text.passed.items()},
         "empty_rows": text.survey.empty_rows,
+        "val_copies": text.survey.val_copies,
         "lost_characters": dict(lost.most_common()),
     }
     meta = {"key": tokens_key(text, tokenizer), "dtype": tokenizer.dtype.name, "vocab_size": tokenizer.size}
@@ -309,6 +354,8 @@ def describe_left_out(meta: dict[str, Any], passed: dict[Path, str]) -> str:
     lines = [finding.describe_passed(passed)]
     if meta["empty_rows"]:
         lines.append(f"rows without text: {meta['empty_rows']:,}")
+    if copies := meta.get("val_copies"):
+        lines.append(f"documents that are not trained on, as the validation text has them too: {copies:,}")
     if lost := meta.get("lost_characters"):
         lines.append(f"characters that the tokenizer loses: {sum(lost.values()):,}, among {excerpt(''.join(lost))}")
     return "\n".join(lines).strip()

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from common import corpus, vocabulary
 from common.console import UserError
-from common.settings import TokenizerSettings
+from common.settings import FileSettings, TokenizerSettings
 
 
 def read(folder, split):
@@ -49,6 +49,43 @@ def test_the_split_loses_and_doubles_nothing(tmp_path_factory, sizes, fraction, 
     assert all(a.last for a, b in zip(pieces, pieces[1:], strict=False) if a.split != b.split)
     assert {text[-1] for text in texts} <= {piece.text[-1] for piece in pieces if piece.last}
     assert fraction < 0.01 or pieces[-1].split == "val"
+
+
+@given(st.lists(st.integers(0, 5), min_size=2, max_size=12), st.floats(0.05, 0.9), st.booleans(), st.integers(1, 40))
+def test_copies_of_a_document_fall_on_one_side(tmp_path_factory, order, fraction, table, block):
+    folder = tmp_path_factory.mktemp("copies")
+    letters = map(chr, range(0x4E00, 0x9000))  # each occurs in one text
+    distinct = ["".join(next(letters) for _ in range(size)) for size in (2, 5, 9, 20, 33, 60)]
+    texts = [distinct[number] for number in order]
+    for number, text in enumerate([jsonl(texts)] if table else texts):
+        (folder / f"{number:02}.{'jsonl' if table else 'txt'}").write_text(text, encoding="utf-8")
+    with patch.multiple(corpus, BLOCK=block, MAX_RUN=2 * block, MIN_STRETCH=10), patch("common.finding.BLOCK", block):
+        pieces = list(corpus.RawText([str(folder)], [], fraction, "text").pieces())
+    assert "".join(piece.text for piece in pieces) == "".join(texts)
+    train, val = (
+        {letter for piece in pieces if piece.split == split for letter in piece.text} for split in corpus.SPLITS
+    )
+    assert val and not train & val
+
+
+def test_a_run_of_a_release_keeps_its_split_of_copies(tmp_path):
+    (tmp_path / "a.jsonl").write_text(jsonl(["one", "two"] * 5))
+    old, new = (corpus.RawText([str(tmp_path)], [], 0.5, "text", FileSettings(use_splits=x)) for x in ("0.2", True))
+    assert [piece.split for piece in old.pieces()] == ["train"] * 5 + ["val"] * 5
+    assert [piece.split for piece in new.pieces()] == ["train", "val"] * 5
+    assert old.key != new.key
+
+
+def test_a_document_that_val_data_holds_too_is_not_trained_on(tmp_path, capsys):
+    (tmp_path / "a.jsonl").write_text(jsonl(["one", "two", "three", "two"]))
+    (tmp_path / "b.jsonl").write_text(jsonl(["two", "four"]))
+    options = {"data": tmp_path / "a.jsonl", "val_data": tmp_path / "b.jsonl", "tokenizer": "char"}
+    call("prepare_data", **options, out_dir=tmp_path / "out")
+    assert (read(tmp_path / "out", "train"), read(tmp_path / "out", "val")) == (["one", "three"], ["two", "four"])
+    assert "has them too: 2" in capsys.readouterr().out
+    (tmp_path / "a.jsonl").write_text(jsonl(["four", "two"]))
+    with pytest.raises(UserError, match="is in the validation text too"):
+        call("prepare_data", **options, out_dir=tmp_path / "other")
 
 
 def test_many_documents_are_held_out_whole_and_from_all_over(tmp_path):
