@@ -432,8 +432,9 @@ class Run:
         self._await_save()
         state: dict[str, Any] = {"step": self.step, "tokens": self.tokens, "seconds": self.seconds}
         state["examples"] = self._examples
-        now, planned = vars(self.model.config), vars(self.plan.config)
-        state["config"] = {name: now[name] for name in now if now[name] != planned.get(name)}  # what the loop changed
+        if not self.model.config.is_foreign:  # what the loop changed, which only model.py would honour
+            now, planned = vars(self.model.config), vars(self.plan.config)
+            state["config"] = {name: now[name] for name in now if now[name] != planned.get(name)}
         state["scaler"] = self.scaler.state_dict()
         state["ended_minutes"] = self.cfg.max_minutes if self.step == self.total_steps else 0
         state["run"] = self.folder.record
