@@ -93,7 +93,7 @@ def test_a_faulty_gpu_kernel_is_switched_off_with_one_notice(stages, how):
     with gpu("ampere"):
         kernel = varlen.varlen_attn
         with mock.patch.object(varlen, "varlen_attn", spoilt):
-            result = stages.run("sft", device="cuda", dtype="auto", compile=False)
+            result = stages.run("sft", device="cuda", dtype="auto", compile=False, micro_batch_size=1)
     (notice,) = [line for line in result.notices.splitlines() if "is switched off" in line]
     assert notice.startswith("packing")
     stages.assert_follows_the_cpu("sft", result._replace(notices=""), TOLERANCES["ampere"])

@@ -88,7 +88,7 @@ def pack(rows: Sequence[Tokens], world: World, end_to_end: bool = True, share: b
     )
     total, move = weights.sum(dtype=torch.float64).item(), world.to_device
     places = (targets.flatten() != IGNORE).nonzero()[:, 0]
-    packing = Packing(move(positions), move(places), spans if len(inputs) == 1 else None)
+    packing = Packing(move(positions), move(places), spans if end_to_end else None)
     return Batch(move(inputs), move(targets), total, tokens, packing, move(weights), counts=counts)
 
 
