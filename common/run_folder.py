@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from common import checkpoint, console, experiment, files, manifest, source
@@ -34,9 +35,10 @@ _GITIGNORE = """\
 /source/
 /tensorboard/
 /replaced-*/
-/held-out.jsonl
+*.jsonl
+.*.flatlm.*
+/trained-keys.npy
 /log.txt
-/metrics.jsonl
 /training-meta.json
 /reference.safetensors
 /before-upgrade.zip
@@ -79,6 +81,7 @@ class RunFolder:
         self.log = self.path / "log.txt"
         self.best = self.path / "best"
         self.held_out = self.path / "held-out.jsonl"
+        self.trained_keys = self.path / "trained-keys.npy"  # hashes of the prompts that are trained on
         self.reference = self.path / "reference.safetensors"  # DPO's scores of the starting model
         self.source = self.path / "source"
         self.manifest = manifest.Manifest(self.path, "run")
@@ -177,7 +180,7 @@ class RunFolder:
             try:
                 if not resume:  # or else only once the checkpoint has loaded, which other code may refuse
                     self._record_start()
-                self._keep_held_out(getattr(plan.data, "held_out_rows", list)())
+                self._keep_split(plan.data)
                 yield resume or parent, False
             finally:
                 console.log.attach(None)
@@ -218,7 +221,8 @@ class RunFolder:
 
     def _results(self) -> list[Path]:
         """The files that would pass for this run's results, whoever wrote them."""
-        found = [self.held_out, self.reference, self.best / "score.json", *self.source.glob("resumed-*")]
+        found = [self.held_out, self.trained_keys, self.reference, self.best / "score.json"]
+        found += self.source.glob("resumed-*")
         found += [*self.path.glob("checkpoints/step-*/state.json"), *(self.source / name for name in source.CODE)]
         for folder in (self.path, self.path / "final", self.best, *self.path.glob("checkpoints/step-*")):
             found += _model_files(folder)
@@ -263,11 +267,14 @@ class RunFolder:
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 (draft / name).write_bytes(content)
 
-    def _keep_held_out(self, rows: Iterable[Any]) -> None:
-        """Save the validation rows for eval.py, which cannot call a config's function to make them again."""
-        if not self.manifest.owns(self.held_out) and (rows := list(rows)):
+    def _keep_split(self, data: Any) -> None:
+        """For eval.py, which cannot call a config's function again, and may be given a sheet that was edited since."""
+        if not self.manifest.owns(self.held_out) and (rows := list(getattr(data, "held_out_rows", list)())):
             with self.new_file(self.held_out) as draft:
                 files.write_rows(draft / self.held_out.name, rows)
+        if not self.manifest.owns(self.trained_keys) and hasattr(data, "trained_keys"):
+            with self.new_file(self.trained_keys) as draft:
+                np.save(draft / self.trained_keys.name, np.unique(data.trained_keys))
 
     def rewind(self, step: int) -> None:
         """Forget what happened after `step`, so that no step is recorded twice."""

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+from unittest.mock import patch
 
 import pytest
 import stages
@@ -140,7 +141,7 @@ def test_a_utf16_folder_with_splits_gives_what_its_files_give_in_utf8(tmp_path, 
         texts = {split + source.suffix: "".join(part) for split, part in parts.items()}
         fill(tmp_path / encoding, {file: text.encode(encoding) for file, text in texts.items()})
     train, validation, test = (tmp_path / "utf-8" / (split + source.suffix) for split in parts)
-    named = {"data": train, "val_data": validation} if name in stages.TRAINING else {"data": test}
+    named = {"data": train, "val_data": validation, "val_fraction": 0} if name in stages.TRAINING else {"data": test}
     expected = jobs.run(name, device="cpu", **named).values
     result = jobs.run(name, device="cpu", data=tmp_path / "utf-16", encoding="utf-16")
     for metric in ("data", "seconds", "tokens_per_second"):
@@ -153,8 +154,9 @@ def test_a_run_from_before_these_settings_goes_on_with_the_data_it_began_with(tm
     text = text_file.read_bytes()
     folder = fill(tmp_path / "hub", {"train.txt": text, "test.txt": text.upper()})
     run = TINY_RUN | {"data": folder, "max_steps": 2, "schedule": "constant"}
-    call("pretrain", **run | {"max_steps": 4}, out_dir=tmp_path / "whole", use_splits=False)
-    call("pretrain", **run, out_dir=tmp_path / "old", use_splits=False)
+    with patch.object(finding, "RELEASES", [False]):  # so that copies are split as the releases did
+        call("pretrain", **run | {"max_steps": 4}, out_dir=tmp_path / "whole", use_splits=False)
+        call("pretrain", **run, out_dir=tmp_path / "old", use_splits=False)
     meta = files.read_json(tmp_path / "old" / "training-meta.json")
     del meta["settings"]["encoding"], meta["settings"]["use_splits"], meta["settings"]["quotes"]
     files.write_json(tmp_path / "old" / "training-meta.json", meta)
@@ -198,8 +200,9 @@ def test_a_run_of_release_0_2_goes_on_with_the_lone_test_file_that_it_trained_on
     text = text_file.read_bytes()
     folder = fill(tmp_path / "hub", {"book.txt": text, "test.txt": text.upper()})
     run = TINY_RUN | {"data": folder, "max_steps": 2, "schedule": "constant"}
-    call("pretrain", **run | {"max_steps": 4}, out_dir=tmp_path / "whole", use_splits=False)
-    call("pretrain", **run, out_dir=tmp_path / "old", use_splits=False)
+    with patch.object(finding, "RELEASES", [False]):  # so that copies are split as the releases did
+        call("pretrain", **run | {"max_steps": 4}, out_dir=tmp_path / "whole", use_splits=False)
+        call("pretrain", **run, out_dir=tmp_path / "old", use_splits=False)
     meta = files.read_json(tmp_path / "old" / "training-meta.json")
     meta["settings"]["use_splits"] = True
     del meta["settings"]["quotes"]

@@ -14,7 +14,7 @@ def test_patience_stops_at_the_same_step_after_a_crash_and_names_the_best_model(
     data = write_rows(tmp_path / "train.jsonl", [{"prompt": "a dog", "response": "us."}] * 6)
     val_data = write_rows(tmp_path / "val.jsonl", [{"prompt": "a dog", "response": "the sea!"}])
     options = TINY_SFT | {"init_from": chat_run, "data": data, "val_data": val_data, "lr": 0.003, "patience": 3}
-    options |= {"max_steps": 40, "eval_every": 1, "save_every": 1}
+    options |= {"max_steps": 40, "eval_every": 1, "save_every": 1, "val_fraction": None}
     call("sft", **options, out_dir=tmp_path / "whole")
     printed = capsys.readouterr().out
     assert metrics(tmp_path / "whole", "step") == [1, 2, 3, 4]

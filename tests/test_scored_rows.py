@@ -8,7 +8,7 @@ import pytest
 from helpers import TINY_RUN, TINY_SFT, call, last_json, metrics, write_rows
 
 from common.console import UserError
-from common.evals import questions
+from common.evals import questions, report
 from common.inference.answers import Answer, Answerer
 
 
@@ -57,7 +57,7 @@ def test_every_task_writes_its_rows(chat_run, tmp_path, task):
 
 def test_a_config_gives_the_rows_and_the_metric(chat_run, tmp_path, capsys):
     (tmp_path / "mine.py").write_text(
-        "def data():\n    return [{'prompt': 'a dog', 'word': 'sea'}, {'prompt': 'the cat', 'word': 'sea'}]\n"
+        "def data():\n    return [{'prompt': f'{who} likes', 'word': 'sea'} for who in ('a dog', 'the cat')]\n"
         "def metric(prompts, completions, word):\n    return [w in c for w, c in zip(word, completions)]\n"
         "dtype = 'float32'\nlora_rank = 8\n"
     )
@@ -91,7 +91,8 @@ def test_a_base_without_chat_tokens_can_be_compared(chat_run, capsys):
 
 def test_training_rows_stand_for_the_held_out_ones(chat_run, tmp_path, capsys):
     rows = [{"prompt": f"a dog {i}", "response": "us."} for i in range(30)]
-    data, other = write_rows(tmp_path / "rows.jsonl", rows), write_rows(tmp_path / "other.jsonl", [ROWS["chat"]])
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    other = write_rows(tmp_path / "other.jsonl", [{"prompt": "a new dog", "response": "us."}])
 
     def scored(run, data):
         call("eval", init_from=tmp_path / run, data=data)
@@ -109,6 +110,37 @@ def test_training_rows_stand_for_the_held_out_ones(chat_run, tmp_path, capsys):
         scored("split", [str(data), str(other)])
     data.unlink()
     assert scored("split", write_rows(tmp_path / "longer.jsonl", [ROWS["chat"], *rows])) == held
+
+
+@pytest.mark.parametrize("task", ["chat", "exact"])
+def test_prompts_that_a_model_was_trained_on_are_not_scored_as_new(chat_run, tmp_path, capsys, task):
+    rows = [{"prompt": f"a dog {i}", "response": "us."} for i in range(30)]
+
+    def tune(name, base, rows, fraction):
+        data = write_rows(tmp_path / f"{name}.jsonl", rows)
+        options = TINY_SFT | {"max_steps": 1, "val_fraction": fraction}
+        call("sft", **options, init_from=base, data=data, out_dir=tmp_path / name)
+        return tmp_path / name
+
+    def scored(run, rows=None, **options):
+        options |= {"data": write_rows(tmp_path / "given.jsonl", rows)} if rows else {}
+        call("eval", init_from=run, task=task, max_new_tokens=2, **options)
+        scores = last_json(capsys)
+        return scores["data"], scores["rows"], scores.get("trained_on", 0)
+
+    run = tune("split", chat_run, rows, 0.2)
+    held = read(run / "held-out.jsonl")
+    assert scored(run, [row for row in rows if row != held[0]]) == ("given", 5, 24)
+    retyped = [row | {"prompt": row["prompt"].upper() + " "} for row in rows if row not in held]
+    assert scored(run, retyped) == ("training data", 24, 0)
+    other = tune("other", chat_run, held[:2], 0)
+    assert scored(run, compare=other) == ("held-out", 4, 2)
+    assert scored(tune("later", other, rows, 0.2)) == ("held-out", 4, 2)
+
+
+def test_losses_of_rows_that_were_cut_differently_are_not_subtracted():
+    tuned, base = (report.Report({"loss": 5.0, "truncated": cut}) for cut in (0, 1))
+    assert "none: the rows were cut differently" in report.table(tuned, base, same_tokens=True)
 
 
 def test_held_out_text_is_scored_as_it_was_or_not_at_all(text_file, tmp_path, capsys):

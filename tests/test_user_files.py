@@ -124,6 +124,7 @@ def test_git_sends_the_model_and_nothing_private(tmp_path, base_run, chat_file, 
         (run / ".gitignore").write_text(own_lines)
         (run / "secret.txt").write_text("secret")
     call("sft", config, **TINY_SFT, init_from=base_run, data=chat_file, out_dir=run)
+    call("generate", init_from=run, data=chat_file, out=run / "answers.jsonl", max_new_tokens=1)
     subprocess.run(["git", "init", "-q"], cwd=run, check=True)
     sent = subprocess.check_output(["git", "ls-files", "--others", "--exclude-standard"], cwd=run, text=True).split()
     model = {path.name for path in (run / "best").iterdir()} - {"score.json"}
@@ -178,7 +179,7 @@ def test_another_tools_token_files_are_moved_aside(tmp_path, text_file):
         {"tokenizer": "run"},
         {"data": "run/log.txt"},
         {"data": "r*/source/*.py"},
-        {"val_data": "run/source/model.py"},
+        {"val_data": "run/source/model.py", "val_fraction": 0},
     ],
     ids=str,
 )

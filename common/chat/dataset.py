@@ -53,6 +53,7 @@ class Conversations:
         column = 0 if np.ptp(self.examples.keys[:, 0]) else 1
         sides = split(self.examples.keys[firsts, column], cfg, self.val_examples.keys[:, column] if val_data else None)
         self.train, self.val = (np.flatnonzero(np.isin(owners, side)) for side in sides)
+        self.trained_keys = self.examples.keys[self.train, column]
         if val_data:
             self.val = np.arange(len(self.val_examples))
         sizes = self.examples.lengths.reshape(len(self.examples), -1).sum(axis=1)

@@ -21,8 +21,11 @@ class SplitSettings(RowSettings):
 
 
 def key_of(messages: Sequence[Message], pictures: Sequence[str] = ()) -> int:
-    """A number that is the same for the same turns, in every stage. `pictures` are the digests of their pictures."""
-    return stable_hash([(turn["role"], turn["content"].strip()) for turn in messages], *pictures)
+    """A number that is the same for the same turns, in every stage, whatever their letter case and spacing.
+
+    `pictures` are the digests of their pictures.
+    """
+    return stable_hash([(turn["role"], turn["content"].casefold().split()) for turn in messages], *pictures)
 
 
 def split(keys: ArrayLike, cfg: SplitSettings, val_keys: ArrayLike | None = None) -> tuple[np.ndarray, np.ndarray]:

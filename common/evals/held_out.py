@@ -6,9 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from common import files, finding, hf
 from common.chat.conversations import FieldSettings, lowered
 from common.console import UserError, notice
+from common.run_folder import RunFolder
 from common.settings import FileSettings, SourceSettings
 from common.sources import are_ids, shards, sort_names
 from common.tables import id_rows, records
@@ -39,6 +42,15 @@ def run_of(init_from: str) -> TrainedBy | None:
     return TrainedBy(path, meta["stage"], meta["settings"], meta) if "stage" in meta else None
 
 
+def trained_keys(*models: Any) -> np.ndarray:
+    """The keys of the prompts that these models, or any that they were tuned from, were trained on."""
+    runs: dict[Path, Path] = {}
+    for name in models:
+        while isinstance(name, str) and (run := run_of(name)) and run.folder not in runs:
+            runs[run.folder], name = RunFolder(str(run.folder)).trained_keys, run.settings["init_from"]
+    return np.concatenate([np.empty(0, np.int64), *(np.load(path) for path in runs.values() if path.exists())])
+
+
 def choose(cfg: Any) -> tuple[Any, str]:
     """The settings that read what is to be scored, and what that is. Training data stand for what was held out."""
     run = run_of(cfg.init_from)
@@ -52,7 +64,8 @@ def choose(cfg: Any) -> tuple[Any, str]:
         advice = "Give other files, or --data=None to score what the run held out"
         raise UserError(f"the run trained on files among {name_of(cfg.data)}, so their score would mislead. {advice}")
     if held:
-        notice(f"scoring what {run.folder} held out")
+        advice = ", as it was then. To score new or corrected rows, put them in a file of their own"
+        notice(f"scoring what {run.folder} held out{advice if cfg.data and run.stage != 'pretrain' else ''}")
         return held, HELD_OUT
     if not cfg.data:
         raise UserError(f"nothing to do: {run.folder} has no held-out data for task={cfg.task}. Give --data=FILE")

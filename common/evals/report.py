@@ -66,6 +66,8 @@ def table(tuned: Report, base: Report, same_tokens: bool) -> str:
         difference = f"{value - base.scores[name]:+.3f}"
         if name == "loss" and not same_tokens:
             difference = "none: the tokenizers differ"
+        elif name == "loss" and base.scores.get("truncated") != tuned.scores.get("truncated"):
+            difference = "none: the rows were cut differently. Give --seq_len"
         elif name in tuned.terms and tuned.pairs(base):
             error = standard_error(tuned.terms[name] - base.terms[name], f"{name}_count" in tuned.scores)
             difference += f" ± {error:.3f}" if error else ""

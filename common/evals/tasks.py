@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from common.chat import chat, conversations
 from common.chat.conversations import Conversation, FieldSettings, lowered
 from common.chat.examples import Examples, ExampleSettings, Pairs, Tally
-from common.console import UserError, notice, progress
+from common.chat.splitting import key_of
+from common.console import UserError, counted, notice, progress
 from common.evals import held_out, questions
 from common.evals.report import Report
 from common.inference import bulk, translation
@@ -182,7 +184,11 @@ class Evaluation:
             talk = chat.format_of(self.tokenizer)
         add_gallery(talk, self.model, cfg)
         fields = {name: getattr(cfg, name) for name in FieldSettings().values()}
-        examples = kind(iter(rows), name_of(cfg.data), talk, ExampleSettings(**fields, seq_len=self.seq_len))
+        settings = ExampleSettings(**fields, seq_len=self.seq_len)
+        examples = kind(iter(rows), name_of(cfg.data), talk, settings)
+        if trained := self._trained_among(examples.row_numbers, examples.keys):
+            rows = [row for number, row in enumerate(rows) if number not in trained]
+            examples = kind(iter(rows), name_of(cfg.data), talk, settings)
         self._count(examples.tally)
         if talk.gallery:
             self.model.features = talk.gallery.features(self.world.device, cfg.cache_dir)
@@ -256,6 +262,9 @@ class Evaluation:
                     tally.note(f"truncated to the context of {self.model.config.seq_len} tokens", row.where)
                 prompts.append(ids)
                 asked.append((row, conversation.messages, expected))
+        if trained := self._trained_among(range(len(asked)), [[key_of(turns)] for _, turns, _ in asked]):
+            kept = [number for number in range(len(asked)) if number not in trained]
+            asked, prompts = [asked[number] for number in kept], [prompts[number] for number in kept]
         self._count(tally, len(asked))
         lm.see_pictures()
 
@@ -335,6 +344,20 @@ class Evaluation:
         if not (rows := list(itertools.islice(rows_for(self.cfg, self.cfg.data, "test"), self.cfg.limit))):
             raise UserError(f"{name_of(self.cfg.data)} has no rows")
         return rows
+
+    def _trained_among(self, numbers: ArrayLike, keys: ArrayLike) -> set[int]:
+        """The rows to leave out, as a model under test was trained on their prompts. `keys` has a line for each."""
+        if self.scores["data"] == held_out.TRAINING or not np.size(keys):
+            return set()
+        is_trained = np.isin(keys, held_out.trained_keys(self.cfg.init_from, self.cfg.compare)).any(axis=1)
+        if is_trained.all():
+            notice("all of these prompts were trained on, so these scores are on training data")
+            self.scores["data"] = held_out.TRAINING
+            return set()
+        if trained := set(np.compress(is_trained, numbers).tolist()):
+            notice(f"leaving out {counted(len(trained), 'row')}, whose prompts were trained on")
+            self.scores["trained_on"] = len(trained)
+        return trained
 
     def _count(self, tally: Tally, rows: int | None = None) -> None:
         """Rows that were cut or left out are part of the result."""

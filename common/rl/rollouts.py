@@ -150,6 +150,7 @@ class Prompts:
         given = self._read(val_data, "validation") if val_data else []
         keys, val_keys = ([splitting.key_of(prompt.turns) for prompt in rows] for rows in (self.rows, given))
         self.train, self.val = splitting.split(keys, cfg, val_keys or None)
+        self.trained_keys = np.take(keys, self.train)
         if given:
             self.val = np.arange(len(self.rows), len(self.rows) + len(given))
             self.rows += given
