@@ -202,7 +202,7 @@ def test_each_source_needs_one_positive_weight(weights):
 def test_data_has_the_keys_that_release_0_2_stored(name, text, key):
     """A run resumes only if these stay the same."""
     Path(name).write_bytes(text.encode())
-    source, _ = open_one(name, tokenizer="char")
+    source, _ = open_one(name, tokenizer="char", use_splits="0.2")  # as upgrade() sets it
     assert (source.keys, source.train[0].path.parent.name) == ([f"train{key}", f"val{key}"], f"tokens-{key}")
 
 

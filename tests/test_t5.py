@@ -223,13 +223,14 @@ def test_one_cycle_is_pytorchs():
 
 
 def test_each_script_names_the_kind_of_model_that_it_needs(translator, base_run, pairs, chat_file, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"source": "a", "target": "b"}])
     for script, values, message in [
         ("sft", {"init_from": translator, "data": chat_file, "out_dir": tmp_path}, "encoder-decoder.*seq2seq.py"),
         ("seq2seq", {"init_from": base_run, "data": pairs, "out_dir": tmp_path}, "a decoder.*sft.py"),
         ("generate", {"init_from": base_run, "num_beams": 2}, "num_beams is for a T5"),
         ("generate", {"init_from": translator, "chat": True}, "is a T5"),
         ("eval", {"init_from": translator, "data": pairs, "task": "text"}, "task=bleu"),
-        ("eval", {"init_from": translator, "data": pairs, "out": pairs}, "overwrite the data"),
+        ("eval", {"init_from": translator, "data": rows, "out": rows}, "overwrite the data"),
     ]:
         with pytest.raises(UserError, match=message):
             call(script, **values)
