@@ -230,7 +230,7 @@ def test_each_script_names_the_kind_of_model_that_it_needs(translator, base_run,
         ("generate", {"init_from": base_run, "num_beams": 2}, "num_beams is for a T5"),
         ("generate", {"init_from": translator, "chat": True}, "is a T5"),
         ("eval", {"init_from": translator, "data": pairs, "task": "text"}, "task=bleu"),
-        ("eval", {"init_from": translator, "data": rows, "out": rows}, "overwrite the data"),
+        ("eval", {"init_from": translator, "data": rows, "out": rows}, "which this command writes"),
     ]:
         with pytest.raises(UserError, match=message):
             call(script, **values)
