@@ -107,8 +107,10 @@ def test_a_number_is_read_whole_however_it_is_spelt(number, separator, minus):
 
 
 def test_exact_answers_are_generated_through_the_template(evaluate, chat_run):
-    rows = [{"question": "a dog likes", "answer": "Well. #### the sea!"}, {"question": "the cat", "answer": "#### us."}]
-    assert evaluate(chat_run, rows)["accuracy"] == 0.5
+    rows = [{"question": "a dog likes", "answer": "Well. #### the sea!"}]
+    rows += [{"question": "the cat likes", "answer": "#### us."}]
+    result = evaluate(chat_run, rows)
+    assert (result["accuracy"], result["data"]) == (0.5, "training data")
 
 
 def test_chat_loss_is_the_validation_loss_of_training(evaluate, chat_run, chat_file, tmp_path):
