@@ -25,7 +25,9 @@ def key_of(messages: Sequence[Message], pictures: Sequence[str] = ()) -> int:
 
     `pictures` are the digests of their pictures.
     """
-    return stable_hash([(turn["role"], turn["content"].casefold().split()) for turn in messages], *pictures)
+    # The end of a huge turn stays in one piece, since a list of all its words would take twenty times its memory.
+    turns = [(turn["role"], turn["content"].strip().casefold().split(maxsplit=2000)) for turn in messages]
+    return stable_hash(turns, *pictures)
 
 
 def split(keys: ArrayLike, cfg: SplitSettings, val_keys: ArrayLike | None = None) -> tuple[np.ndarray, np.ndarray]:
