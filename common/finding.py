@@ -281,6 +281,12 @@ class Selection(NamedTuple):
     report: str  # empty if there are no splits
 
 
+def refuse_val_fraction(cfg: FileSettings) -> None:
+    """Beside val_data, a typed val_fraction does nothing. A run that a release began with both still resumes."""
+    if cfg.use_splits not in RELEASES:
+        cfg.pass_over(cfg.flags & {"val_fraction"}, "val_data takes its place")
+
+
 def files_for(cfg: FileSettings, data: list[str], split: Split = "train", val_data: Sequence[str] = ()) -> Selection:
     """As `select`, by a script's settings, and without the files of `val_data`."""
     found = select(data, cfg.encoding, cfg.split(split), former=str(cfg.use_splits) == "0.2")

@@ -61,8 +61,8 @@ def open_sources(
     If a folder of raw text has splits, `split` is the one that fills `Source.train`.
     """
     data, val_data = as_list(cfg.data), as_list(cfg.val_data)
-    if val_data and cfg.use_splits not in RELEASES:
-        cfg.pass_over(cfg.flags & {"val_fraction"}, "val_data takes its place")
+    if val_data:
+        finding.refuse_val_fraction(cfg)
     if cfg.data_weights is None:
         name = data[0] if len(data) == 1 else f"{len(data)} inputs"
         entries = [_entry(Source(name), data, val_data, cfg, split)]

@@ -81,8 +81,7 @@ def named_fields(cfg: BaseSettings) -> set[str]:
 def validation_of(cfg: RowSettings) -> RowSource:
     """`val_data`, or else the validation rows that come with `data`. None leaves it to val_fraction."""
     if cfg.val_data:
-        if cfg.use_splits not in RELEASES:
-            cfg.pass_over(cfg.flags & {"val_fraction"}, "val_data takes its place")
+        finding.refuse_val_fraction(cfg)
         return cfg.val_data
     if callable(cfg.data):  # a function may name another, as in common/recipes/arithmetic.py
         if not hasattr(cfg.data, "validation") or cfg.val_fraction == 0 or cfg.use_splits in (False, *RELEASES):
