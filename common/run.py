@@ -325,8 +325,10 @@ class Run:
         """Under max_minutes, the length follows from the pace. A first step, or one that compiles, does not count."""
         left = 60 * (self.cfg.max_minutes or 0) - self.seconds
         most = (self.cfg.max_steps or 10**9) - self.step  # config/auto.py may set both limits
-        if left <= 0 or not self.step:
-            return 0 if left <= 0 else min(most, 10**6)
+        if left <= 0:
+            return 0
+        if not self.step:  # there is no pace yet
+            return min(most, 10**6)
         step, seconds = self._warm or (0, 0.0)  # a resumed run starts from its old pace
         return min(most, math.ceil(left * (self.step - step) / (self.seconds - seconds)))
 

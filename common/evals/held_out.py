@@ -47,7 +47,8 @@ def trained_keys(*models: Any) -> np.ndarray:
     runs: dict[Path, Path] = {}
     for name in models:
         while isinstance(name, str) and (run := run_of(name)) and run.folder not in runs:
-            runs[run.folder], name = RunFolder(str(run.folder)).trained_keys, run.settings["init_from"]
+            runs[run.folder] = RunFolder(str(run.folder)).trained_keys
+            name = run.settings["init_from"]
     return np.concatenate([np.empty(0, np.int64), *(np.load(path) for path in runs.values() if path.exists())])
 
 
