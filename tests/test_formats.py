@@ -150,13 +150,19 @@ def test_a_utf16_folder_with_splits_gives_what_its_files_give_in_utf8(tmp_path, 
     assert "has splits" in result.notices
 
 
-def test_a_run_from_before_these_settings_goes_on_with_the_data_it_began_with(tmp_path, text_file, capsys):
-    text = text_file.read_bytes()
-    folder = fill(tmp_path / "hub", {"train.txt": text, "test.txt": text.upper()})
+def begin_on_all_files(folder, tmp_path):
+    """Train `whole` for four steps and `old` for two, as a release did. Returns the settings."""
     run = TINY_RUN | {"data": folder, "max_steps": 2, "schedule": "constant"}
     with patch.object(finding, "RELEASES", [False]):  # so that copies are split as the releases did
         call("pretrain", **run | {"max_steps": 4}, out_dir=tmp_path / "whole", use_splits=False)
         call("pretrain", **run, out_dir=tmp_path / "old", use_splits=False)
+    return run
+
+
+def test_a_run_from_before_these_settings_goes_on_with_the_data_it_began_with(tmp_path, text_file, capsys):
+    text = text_file.read_bytes()
+    folder = fill(tmp_path / "hub", {"train.txt": text, "test.txt": text.upper()})
+    run = begin_on_all_files(folder, tmp_path)
     meta = files.read_json(tmp_path / "old" / "training-meta.json")
     del meta["settings"]["encoding"], meta["settings"]["use_splits"], meta["settings"]["quotes"]
     files.write_json(tmp_path / "old" / "training-meta.json", meta)
@@ -199,10 +205,7 @@ def test_the_rows_of_val_data_are_not_trained_on(tmp_path):
 def test_a_run_of_release_0_2_goes_on_with_the_lone_test_file_that_it_trained_on(tmp_path, text_file):
     text = text_file.read_bytes()
     folder = fill(tmp_path / "hub", {"book.txt": text, "test.txt": text.upper()})
-    run = TINY_RUN | {"data": folder, "max_steps": 2, "schedule": "constant"}
-    with patch.object(finding, "RELEASES", [False]):  # so that copies are split as the releases did
-        call("pretrain", **run | {"max_steps": 4}, out_dir=tmp_path / "whole", use_splits=False)
-        call("pretrain", **run, out_dir=tmp_path / "old", use_splits=False)
+    run = begin_on_all_files(folder, tmp_path)
     meta = files.read_json(tmp_path / "old" / "training-meta.json")
     meta["settings"]["use_splits"] = True
     del meta["settings"]["quotes"]
