@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from paired import Lines, followed
 
-from common import hf
+from common import devices, hf
 
 Logits = Callable[[torch.Tensor], torch.Tensor]
 CONTEXT = 128  # of the windows in which bits per byte are scored
@@ -73,8 +73,9 @@ def split_novels(folder: Path, tune: bool) -> tuple[list[Path], str]:
 
 
 @torch.no_grad()
-def total_loss(logits_of: Logits, ids: torch.Tensor, context: int, rows: int = 16) -> float:
+def total_loss(logits_of: Logits, ids: torch.Tensor, context: int, rows: int = 2) -> float:
     """The nats of every token but the first, in windows of this context."""
+    devices.tune_cpu(threads=None, local_size=1, frugal=False)
     windows = ids.unfold(0, context + 1, context)
     batches = [batch for batch in (*windows.split(rows), ids[None, len(windows) * context :]) if batch.size(1) > 1]
     pairs = ((logits_of(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten()) for batch in batches)

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from common import sharding
 from common.parallel import World
+from model import rope_frequencies
 
-SAMPLE_TOKENS = 4_000_000  # of the training text, evenly spread
+SAMPLE_TOKENS = 8_000_000  # of the training text, evenly spread
 _SMOOTHING = 300  # each token's successors are mixed with this many draws from the unigram distribution
 _NOISE = 0.15  # the weight of the random embedding, which tells apart tokens that have the same successors
 _CONSTANT = 0.3  # the first channel's share of an embedding's length. Through it the head gives the unigram's logits
@@ -54,6 +55,27 @@ def initialise(model: Any, sample: list[np.ndarray], world: World) -> None:
     fitted = world.broadcast(_fit(sample, random) if world.is_main else None)
     for weight, values in zip((embedding, head), fitted, strict=True):
         sharding.assign(weight, values)
+    _attend_to_last_tokens(model)
+
+
+def _attend_to_last_tokens(model: Any) -> None:
+    """Head h of the first block starts by looking h + 1 tokens back, which it would otherwise have to learn first.
+
+    All embeddings have the same first channel. Through it, every key gets one vector, and every query that vector
+    turned backwards by as much as RoPE turns it over the distance.
+    """
+    layers = dict(model.blocks()[0].named_modules())
+    query, key = layers.get("self_attn.q_proj"), layers.get("self_attn.k_proj")
+    turns = rope_frequencies(model.config, torch.device("cpu"))  # (head_dim / 2)
+    if not (query and key) or query.out_features % (2 * len(turns)) or key.out_features % (2 * len(turns)):
+        return  # an edit has changed what attention is
+    for layer, back in ((query, 1), (key, 0)):
+        distances = back * torch.arange(1, 1 + layer.out_features // (2 * len(turns)))
+        angles = -distances[:, None] * turns  # (heads, head_dim / 2)
+        vectors = torch.stack([angles.cos(), angles.sin()], dim=1) * (turns > 0.1)  # slow channels stay for content
+        weight = sharding.whole(layer.weight).cpu()
+        weight[:, 0] = vectors.flatten()
+        sharding.assign(layer.weight, weight)
 
 
 def _fit(sample: list[np.ndarray], random: Tensor) -> tuple[Tensor, Tensor]:

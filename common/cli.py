@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import difflib
+import gc
 import inspect
 import io
 import itertools
@@ -49,6 +50,7 @@ _GROUPS = {
 def launch(main: Callable[[S], None], settings: type[S]) -> None:
     """Run a script. A user's mistake ends in one message, with no traceback."""
     _use_utf8()
+    gc.freeze()  # or every full collection, and the exit, would walk through all that importing torch has made
     arguments = [word for word in sys.argv[1:] if word not in ("-h", "--help", "--help=all")]
     try:
         if arguments == sys.argv[1:]:

@@ -19,6 +19,7 @@ from common.tokenizer import Tokenizer
 from model import IGNORE, Measure
 
 _RANDOM_FRACTION = 0.06  # of the vocabulary, which a sampled softmax draws beside the step's own targets
+_MAX_RANDOM = 256  # tokens. More cost time and gain nothing
 _MULTIPLE = 64  # of its number of candidates, so that matmuls meet few shapes
 AuxLosses = Tensor | dict[str, Tensor]  # the balance loss alone, or losses by name. Each is a sum over the targets
 
@@ -48,7 +49,8 @@ class SampledSoftmax:
         random = np.random.RandomState(stable_hash(seed) % 2**32)
         ranks = random.random_sample(len(unigram))
         ranks[targets] = 0
-        count = _MULTIPLE * -(-np.count_nonzero(ranks < _RANDOM_FRACTION) // _MULTIPLE)
+        fraction = min(_RANDOM_FRACTION, _MAX_RANDOM / len(unigram))
+        count = _MULTIPLE * math.ceil(np.count_nonzero(ranks < fraction) / _MULTIPLE)
         # The fraction that is drawn, after rounding up.
         drawn = np.partition(ranks, count - 1)[count - 1] if count < len(ranks) else 1.0
         candidates = torch.from_numpy(np.flatnonzero(ranks <= drawn))  # (C)

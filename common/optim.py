@@ -54,7 +54,7 @@ def adamw(params: list[Tensor], grads: list[Tensor], states: list[State], group:
     params, grads, means, squares = (list(map(local, tensors)) for tensors in operands)
     steps = [torch.zeros((), device=params[0].device) + step] * len(params)
     beta1, beta2 = group["betas"]
-    options = {"lr": group["lr"], "beta1": beta1, "beta2": beta2, "eps": 1e-8, "weight_decay": 0.0}
+    options = {"lr": group["lr"], "beta1": beta1, "beta2": beta2, "eps": 1e-8, "weight_decay": group["weight_decay"]}
     if "finite" in group:
         options["found_inf"] = 1 - group["finite"]
     torch._fused_adamw_(params, grads, means, squares, [], steps, amsgrad=False, maximize=False, **options)
@@ -134,7 +134,7 @@ class Optimizer:
     @torch.no_grad()
     def _update(self, group: Group) -> None:
         if params := [param for param in group["params"] if param.grad is not None]:
-            if group["weight_decay"]:
+            if group["weight_decay"] and group["rule"] != "adamw":  # whose kernel decays in the same pass
                 decay = group["lr"] * group["weight_decay"] * group.get("finite", 1)
                 torch._foreach_mul_(list(map(local, params)), 1 - decay)
             grads, states = [param.grad for param in params], [self.state[param] for param in params]

@@ -11,7 +11,6 @@ data = source_files()
 out_dir = "out/auto"
 max_minutes = 2
 
-val_tokens = 100_000
 save_every = 0
 save_minutes = 1
 
@@ -19,15 +18,18 @@ _WIDTHS = (48, 64, 80, 96, 112, 128, 160, 192, 256, 320, 384, 512, 640, 768, 102
 _TOKENS_PER_WEIGHT = 3
 _MAX_EPOCHS = 12
 _MAX_SAMPLED_WIDTH = 512  # beyond it, the head is a small part of a step, and a batch has most tokens as its targets
-_SAMPLED_COST = 0.3  # of the head, over a run with a sampled softmax
 
 
-def _shape(dim, size, wide_script, given):
-    """Chinese needs thousands of tokens for its characters alone, but a short text cannot teach many."""
-    vocab_size = min(32768, 64 * dim, 256 * max(8, round(size / 128_000)))
-    vocab_size = max(vocab_size, 4096 * wide_script)
+def _vocab_size(size, wide_script):
+    """As many tokens as the text can teach: a sampled softmax makes them cheap, and the bigram start fills them in."""
+    vocab_size = min(32768, 256 * max(8, round(size / 128_000)))
+    vocab_size = max(vocab_size, 4096 * wide_script)  # Chinese needs thousands for its characters alone
+    return min(vocab_size, 256 * max(2, round(size / 20_000)))
+
+
+def _shape(dim, vocab_size, given):
     shape = {
-        "vocab_size": min(vocab_size, 256 * max(2, round(size / 20_000))),
+        "vocab_size": vocab_size,
         "dim": dim,
         "n_layer": max(2, round(0.4 * dim**0.5 - 2.1)),
         "n_head": max(2, dim // 64),
@@ -42,18 +44,19 @@ def _is_sampled(shape):
 
 
 def _weights(shape):
-    """Those that a token is multiplied by."""
+    """Those that a token is multiplied by. A wider model has larger batches, and so more candidates."""
     blocks = shape["n_layer"] * (4 * shape["dim"] + 3 * shape["hidden_dim"])
-    head = shape["vocab_size"] * (_SAMPLED_COST if _is_sampled(shape) else 1)
-    return shape["dim"] * (blocks + head)
+    candidates = min(0.3 * shape["vocab_size"], 16 * shape["dim"])
+    return shape["dim"] * (blocks + (candidates if _is_sampled(shape) else shape["vocab_size"]))
 
 
-def _batch_size(tokens, seq_len):
-    """On a CPU, a batch just over one micro-batch would be cut into two slow halves."""
-    per_step, micro_batch = max(1.4 * tokens**0.5, tokens / 20_000), ENOUGH_TOKENS["cpu"]
-    if per_step > micro_batch:
+def _batch_size(tokens, shape):
+    """Every step updates each token's rows, so a large vocabulary wants few steps."""
+    per_step = max(1.4 * tokens**0.5, tokens / 20_000, shape["vocab_size"] / 16)
+    micro_batch = ENOUGH_TOKENS["cpu"]
+    if per_step > micro_batch:  # on a CPU, a batch just over one micro-batch would be cut into two slow halves
         per_step = micro_batch * round(per_step / micro_batch)
-    return max(2, round(per_step / seq_len))
+    return max(2, round(per_step / shape["seq_len"]))
 
 
 def _short_fraction(seq_len):
@@ -67,7 +70,7 @@ def _head_start(shape, given):
     """docs/pretraining.md explains these under "Faster pretraining"."""
     if not _is_sampled(shape):
         return {}
-    settings = {"sampled_softmax": 0.95, "bigram_init": True}
+    settings = {"sampled_softmax": 0.95 if shape["vocab_size"] <= 8192 else 1.0, "bigram_init": True}
     if given.get("optimizer", "muon") == "muon" and given.get("bigram_init", True):
         settings |= {"embedding_lr_ratio": 1.0, "adamw_lr_ratio": 0.12, "adamw_betas": [0.5, 0.999]}
     return settings
@@ -75,20 +78,23 @@ def _head_start(shape, given):
 
 def choose(flops, size, bytes_per_character, given):
     """From the FLOPs that steps reach in the time, the bytes of the text and of a character, and given settings."""
-    text_tokens = size / 3.2
+    vocab_size = _vocab_size(size, bytes_per_character > 2)
+    text_tokens = size / max(3.2, 0.28 * math.log2(vocab_size))
 
     def affordable(shape):  # tokens, at 6 FLOPs for each weight
         return flops / (6 * _weights(shape))
 
-    shapes = [_shape(given.get("dim", dim), size, bytes_per_character > 2, given) for dim in _WIDTHS]
+    shapes = [_shape(given.get("dim", dim), vocab_size, given) for dim in _WIDTHS]
     fitting = [x for x in shapes if _weights(x) <= min(affordable(x) / _TOKENS_PER_WEIGHT, text_tokens)]
     shape = fitting[-1] if fitting else shapes[0]
     tokens = min(affordable(shape), _MAX_EPOCHS * text_tokens)
-    batch_size = given.get("batch_size") or _batch_size(tokens, shape["seq_len"])
+    batch_size = given.get("batch_size") or _batch_size(tokens, shape)
     epoch = text_tokens / batch_size / shape["seq_len"]  # steps
     max_steps = math.ceil(_MAX_EPOCHS * epoch) if tokens < affordable(shape) else None
     training = {
-        "tokenizer_chars": min(16_000_000, max(4_000_000, 500 * shape["vocab_size"])),
+        "tokenizer_chars": min(16_000_000, max(4_000_000, 60_000 * shape["dim"])),
+        # Validation needs all logits, and should take about a fiftieth of the time.
+        "val_tokens": min(100_000, max(10_000, int(round(flops / 50 / shape["vocab_size"] / shape["dim"], -3)))),
         "short_fraction": _short_fraction(shape["seq_len"]),
         "rope_theta": 4.0 * shape["seq_len"],
         "batch_size": batch_size,
@@ -99,7 +105,7 @@ def choose(flops, size, bytes_per_character, given):
         # At Muon's default rate, the weights then forget a step within an epoch, and so learn no text by heart.
         "weight_decay": round(min(2, max(0.01, 3 * shape["dim"] ** 0.5 / epoch)), 3),
         "max_steps": max_steps,
-        "eval_every": min(500, math.ceil(max_steps / 8)) if max_steps else 500,
+        "eval_every": min(500, math.ceil(max_steps / 8)) if max_steps else 1000,
         "log_every": min(50, math.ceil(max_steps / 24)) if max_steps else 50,
     }
     return shape | training | _head_start(shape, given)

@@ -57,7 +57,8 @@ def _chosen(cfg: Any, world: World) -> dict[str, Any]:
 
 def step_speed(cfg: Any, world: World) -> float:
     """FLOP/s of real forward and backward passes, at 6 FLOPs for each token and weight."""
-    config = new_config(cfg.updated(n_layer=min(2, cfg.n_layer), full_layers=[]), cfg.vocab_size)
+    logits = min(cfg.vocab_size, 16 * cfg.dim) if cfg.sampled_softmax else cfg.vocab_size  # about as many as in a step
+    config = new_config(cfg.updated(n_layer=min(2, cfg.n_layer), full_layers=[]), logits)
     model = config.build().to(world.device)
     rows = min(cfg.batch_size, math.ceil(min(8192, ENOUGH_TOKENS[world.device.type]) / cfg.seq_len))
     tokens = torch.randint(config.vocab_size, (rows, cfg.seq_len), device=world.device)
