@@ -15,10 +15,11 @@ ROOT = Path(__file__).resolve().parent
 # What `flatlm init` copies. pyproject.toml puts the same files into the wheel.
 COPIED = ["*.py", "common/**/*.py", "config/*.py", "examples/*", "bench/*.py"]
 COPIED += ["run.sh", "pyproject.toml", "README.md", "LICENSE"]  # run.sh installs the copy
+COPIED += ["docs/*.md", "docs/*.png", "CHANGELOG.md"]
 
 
 def scripts() -> list[str]:
-    return sorted(path.stem for path in ROOT.glob("[!_]*.py") if b"launch(main, " in path.read_bytes())
+    return sorted(path.stem for path in ROOT.glob("[!_]*.py") if b'__name__ == "__main__"' in path.read_bytes())
 
 
 def init(target: Path) -> None:

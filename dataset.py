@@ -55,7 +55,12 @@ class Windows:
         """This process's share of all windows or, past `max_tokens`, of an evenly spread sample."""
         indices = range(0, len(self), math.ceil(self.tokens / (max_tokens or self.tokens)))
         for share in micro_batches(indices, world.rank, world.size, micro_batch_size):
-            yield stack(self.read(share), world)
+            yield stack([opened(row, self.tokenizer) for row in self.read(share)], world)
+
+
+def opened(window: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
+    """A model that has a start token, such as Gemma, is lost without it. It replaces the first input of a window."""
+    return np.concatenate([tokenizer.prefix, window[1:]]) if tokenizer.prefix else window
 
 
 def stack(rows: list[np.ndarray], world: World) -> Batch:
@@ -135,7 +140,8 @@ class Mixture:
         shares = micro_batches(places, world.rank, world.size, micro_batch_size)
         size = self.seq_len // cuts
         pieces = [slice(start, start + size + 1) for start in range(0, self.seq_len, size)]
-        return [stack([row[piece] for row in self.read(share) for piece in pieces], world) for share in shares]
+        cut = ([row[piece] for row in self.read(share) for piece in pieces] for share in shares)
+        return [stack([opened(row, self.tokenizer) for row in rows], world) for rows in cut]
 
 
 def open_corpus(cfg: Any, tokenizer: Tokenizer | None) -> Mixture:

@@ -10,7 +10,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-import common  # noqa: F401  # isort: skip  (before torch, whose threads it sets up)
+import common  # noqa: F401  # isort: skip  (it reads the code at once, before the slow import of torch)
 
 import torch
 import torch.nn.functional as F

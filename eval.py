@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-import common  # noqa: F401  # isort: skip  (before torch, whose threads it sets up)
+import common  # noqa: F401  # isort: skip  (it reads the code at once, before the slow import of torch)
 
 import torch
 
@@ -23,8 +23,9 @@ from common import files, hf, manifest, parallel
 from common.chat import chat
 from common.cli import launch
 from common.console import UserError, say
-from common.evals import held_out, report, tasks
+from common.evals import drift, held_out, report, tasks
 from common.evals.hf_check import compare_with_transformers
+from common.evals.report import Report
 from common.inference.answers import open_model
 from common.inference.bulk import RowsSettings, check_out
 from common.inference.translation import BleuSettings
@@ -40,6 +41,8 @@ class Settings(BleuSettings, RowsSettings):
     data: RowSource = None  # files, folders or globs, or a function in a config; None: the run's held-out data
     task: _Task = "auto"  # what to measure; auto chooses from the model and the fields of the rows
     compare: bool | str = False  # also score the base model of this run, or another model that you name
+    # with compare: a text file with a general prompt on each line, for `drift`; None: flatlm's own; empty: no drift
+    drift_prompts: str | None = None
     metric: Reward | None = None  # in a config: metric(prompts, completions, **columns) scores the model's answers
     reward: Reward | list[Reward] | None = None  # a training recipe's reward serves as the metric
     reward_weights: list[float] | None = None  # one for each reward function
@@ -61,52 +64,66 @@ class Settings(BleuSettings, RowsSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         weights_of(self.reward, self.reward_weights)
+        if self.drift_prompts and not self.compare:
+            raise UserError("drift is measured from a base: add --compare")
 
     @property
     def metrics(self) -> Reward | list[Reward] | None:
         return self.metric or self.reward
 
 
-def evaluate(name: str, cfg: Settings, world: World, kind: str) -> report.Report:
-    """The model is loaded here, so that a comparison holds only one at a time."""
+def evaluate(name: str, cfg: Settings, world: World, kind: str, base: Report | None = None) -> Report:
+    """The model is loaded here, so that a comparison holds only one at a time. `base` has the base's replies."""
     world = replace(world, switched_off=set())
     model, tokenizer = open_model(name, cfg, world)
     task = tasks.choose(cfg, model)
-    found = report.Report({"task": task, "data": kind})
+    found = Report({"task": task, "data": kind})
     evaluation = tasks.Evaluation(cfg, world, model, tokenizer, found, is_base=name != cfg.init_from)
     with world.autocast():
         getattr(evaluation, task)()
+        if cfg.compare and cfg.drift_prompts != "" and chat.of_model(tokenizer):
+            if base:
+                drift.measure(evaluation.lm, base.replies, found)
+            else:
+                found.replies = drift.base_replies(evaluation.lm, drift.prompts_of(cfg))
     return found
 
 
-def compare(tuned: report.Report, name: str, cfg: Settings, world: World) -> None:
+def compare(name: str, cfg: Settings, world: World, kind: str) -> Report:
     """Score the base too, with the tuned model's system prompt and template arguments if it can chat."""
     ours, theirs = (hf.find(one, t5=None).tokenizer for one in (cfg.init_from, name))
+    same_tokens = len(ours.vocab.items() - theirs.vocab.items()) <= len(ours.special)
     run = held_out.run_of(cfg.init_from)
     changes: dict[str, Any] = {"system": ours.system if cfg.system is None else cfg.system}
     if theirs.kind == "none" or not chat.of_model(theirs):
         changes = dict.fromkeys(["system", "chat_template", "template_args", "tools"])
     elif run and name == run.settings["init_from"] and not run.settings.get("chat_template"):
         changes["template_args"] = cfg.template_args or run.settings.get("template_args")
-    base = evaluate(name, cfg.updated(**changes), world, tuned.scores["data"])
+    if not theirs.vocab.items() <= ours.vocab.items():  # a KL needs one vocabulary
+        cfg = cfg.updated(drift_prompts="")
+    base = evaluate(name, cfg.updated(**changes), world, kind)
+    tuned = evaluate(cfg.init_from, cfg, world, kind, base)
+    if "drift" in tuned.scores:
+        base.scores["drift"] = 0.0
 
-    same_tokens = len(ours.vocab.items() - theirs.vocab.items()) <= len(ours.special)
     say(report.side_by_side(tuned, base))
     say(f"base:  {name}\ntuned: {cfg.init_from}\n")
-    say(report.table(tuned, base, same_tokens))
+    say(report.table({"base": base, "tuned": tuned}, same_tokens))
     tuned.scores["base"] = base.scores
     for row, other in tuned.pairs(base):
         row |= {f"base_{key}": other[key] for key in ("completion", "score", "stopped")}
+    return tuned
 
 
 def score(cfg: Settings, world: World) -> dict[str, Any]:
     base = held_out.base_of(cfg.init_from) if cfg.compare is True else cfg.compare
+    drift.prompts_of(cfg)  # a bad file fails before the slow part
     check_out(cfg)
     cfg, kind = held_out.choose(cfg)
     check_out(cfg)  # the data may now be the run's own
-    found = evaluate(cfg.init_from, cfg, world, kind)
-    if base:
-        compare(found, base, cfg, world)
+    found = compare(base, cfg, world, kind) if base else evaluate(cfg.init_from, cfg, world, kind)
+    if "job" in found.scores and not base:
+        say(report.table({"score": found}))
     if cfg.out and world.is_main:
         with manifest.new_file(Path(cfg.out).expanduser()) as draft:
             files.write_rows(draft, found.rows)

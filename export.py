@@ -1,13 +1,13 @@
 """Write a model as one GGUF file for llama.cpp, with a Modelfile for Ollama beside it.
 
-    python export.py --init_from=out/sft --out=chat.gguf --quant=q8_0
+    python export.py --init_from=out/sft --out=chat.gguf --quant=q8_0 --check
 
 The file holds the tokenizer and the chat template. vLLM and transformers open the model's folder as it is.
+A family other than Llama and Qwen gets only a Modelfile, by which Ollama converts the folder itself.
 """
 
 import json
 import re
-import shlex
 import shutil
 import subprocess
 from collections.abc import Iterator
@@ -19,19 +19,19 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from common import files, hf, hf_config, manifest, tensors
+from common import cli, files, hf, hf_config, manifest, parallel, tensors
 from common.chat import chat
 from common.cli import launch
-from common.console import UserError, notice, progress, say
+from common.console import UserError, missing, notice, progress, say
 from common.edits import reference
 from common.evals import held_out
-from common.export import llama_cpp, ollama
+from common.export import check, llama_cpp, ollama
 from common.outcome import shell_line
 from common.settings import BaseSettings
 from common.tokenizer import WORD_PATTERN, Tokenizer
 from common.vocabulary import GPT2_PATTERN
+from eval import Settings as EvalSettings
 from model import ModelConfig, rope_frequencies
-from model_hf import HFConfig
 from model_vision import VisionConfig
 
 ARCHITECTURES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}
@@ -50,6 +50,7 @@ _SAMPLING = {
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
 }
+_STOP_ROLES = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")  # beside eos, llama.cpp stops at the tokens of these
 _Quant = Literal[
     "f32", "f16", "q8_0", "q4_0", "q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q3_k_m", "q3_k_s", "q2_k"
 ]
@@ -59,7 +60,16 @@ _Quant = Literal[
 class Settings(BaseSettings):
     init_from: str = "out/sft"  # a model folder, run folder or hub id
     out: str = "model.gguf"  # the file to write; its Modelfile gets the same name, ending in .Modelfile
-    quant: _Quant = "f16"  # the quantization type; K-quants such as q4_k_m need llama.cpp's llama-quantize
+    # K-quants such as q4_k_m need llama.cpp's llama-quantize; None: f16, or f32 where that would lose a LoRA's change
+    quant: _Quant | None = None
+    check: bool = False  # put the run's held-out prompts to the file in llama.cpp and to the model, and compare
+    data: str | list[str] | None = None  # with check: other prompts, in any form that eval.py reads
+    limit: int | None = None  # with check: ask only the first rows
+    max_new_tokens: int = 256  # with check: the most tokens of an answer
+
+    def __post_init__(self) -> None:
+        if not self.check and (self.data or self.limit):
+            raise UserError("data and limit say what to ask the exported file: add --check")
 
 
 def describe_model(writer: Any, config: ModelConfig) -> None:
@@ -134,8 +144,13 @@ def describe_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int, kinds
     writer.add_add_space_prefix(reading.adds_space)
     for difference in reading.differences:
         notice(f"warning: {difference}")
+    stops = [chat_format.end_id] if chat_format else []
+    stops += sorted(tokenizer.stop_ids - {tokenizer.eos_id, *stops})
+    if len(stops) > len(_STOP_ROLES):
+        raise UserError(f"{tokenizer.name} has more stop tokens than llama.cpp takes. Shorten its list of eos_token_id")
+    for role, id in zip(_STOP_ROLES, stops, strict=False):
+        writer.add_uint32(f"tokenizer.ggml.{role}_token_id", id)
     if chat_format:
-        writer.add_eot_token_id(chat_format.end_id)
         writer.add_chat_template(llama_cpp.templates(tokenizer, chat_format.template.source))
 
 
@@ -169,7 +184,7 @@ def write(stored: hf.Stored, architecture: str, quant: str, path: Path) -> None:
     try:
         import gguf
     except ImportError as error:
-        raise UserError("export.py needs `pip install gguf`") from error
+        raise missing("gguf", "export.py") from error
     config, writer = stored.config, gguf.GGUFWriter(path, architecture, use_temp_file=True)
     writer.add_name(llama_cpp.model_name(path.stem))
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if quant == "f32" else f"MOSTLY_{quant.upper()}"])
@@ -211,14 +226,11 @@ def quantize(whole: Path, quant: str, path: Path) -> None:
         raise UserError(f"llama-quantize failed:\n{result.stderr.strip()[-600:]}")
 
 
-def _architecture(stored: hf.Stored) -> str:
-    """llama.cpp's name for the architecture. A model that llama.cpp cannot run is refused."""
+def _architecture(stored: hf.Stored) -> str | None:
+    """llama.cpp's name for an architecture that we convert. A model that llama.cpp cannot run is refused."""
     config, architecture = stored.config, ARCHITECTURES.get(stored.model_type)
-    if isinstance(config, HFConfig):
-        command = f"python convert_hf_to_gguf.py {shlex.quote(str(stored.folder))} --outfile model.gguf"
-        problem = f"{stored.tokenizer.name} runs through transformers, so llama.cpp's own script must convert it"
-        advice = "Of an adapter, that converts only the base: convert_lora_to_gguf.py does the adapter"
-        raise UserError(f"{problem}. In a checkout of llama.cpp, run:\n  {command}\n{advice}")
+    if config.is_foreign:
+        return None
     if not architecture or isinstance(config, VisionConfig):
         kinds = "T5, pictures, edit to model.py or option of our own"
         raise UserError(f"{stored.tokenizer.name} is no plain Llama or Qwen model, and llama.cpp runs no {kinds}")
@@ -250,37 +262,71 @@ def _check_probe(stored: hf.Stored) -> None:
     raise UserError(f"{stored.folder} was not trained as the stock {stored.model_type}, which llama.cpp would compute")
 
 
+def _need(program: str, purpose: str) -> None:
+    if not shutil.which(program):
+        raise UserError(
+            f"{purpose} needs llama.cpp's {program} on the PATH. Install it with `brew install llama.cpp`, "
+            "`winget install llama.cpp` or `conda install -c conda-forge llama.cpp`"
+        )
+
+
+def _write_modelfile(out: Path, source: str, stored: hf.Stored, *options: str) -> None:
+    modelfile = out.with_suffix(".Modelfile")
+    with manifest.new_file(modelfile) as draft:
+        files.write_text(draft, ollama.modelfile(source, stored.tokenizer, stored.config.seq_len, _sampling(stored)))
+    name = re.sub(r"[^a-z0-9]+", "-", out.stem.lower()).strip("-") or "model"
+    say(f"wrote {modelfile}. To add the model to Ollama, where `ollama run {name}` then starts it:")
+    say(shell_line("ollama", "create", name, "-f", modelfile, *options))
+
+
+def leave_to_ollama(stored: hf.Stored, cfg: Settings, out: Path) -> None:
+    """Ollama has converters of its own for Gemma, Mistral, Phi and others."""
+    converting = shell_line("python", "convert_hf_to_gguf.py", stored.folder, "--outfile", out.name)
+    advice = f"For a GGUF file, or a family that Ollama lacks, run this in a checkout of llama.cpp:\n{converting}"
+    if stored.adapter or stored.is_quantized or (stored.folder / "config.json").is_symlink():
+        wanted = "a run that was merged, or a copy that `hf download --local-dir` made"
+        raise UserError(f"{cfg.init_from} runs through transformers, so Ollama must convert it. That needs {wanted}")
+    if cfg.check or cfg.quant not in (None, "f16", "q8_0", "q4_k_m", "q4_k_s"):
+        limits = "It takes no --check, and only f16, q8_0, q4_k_m or q4_k_s"
+        raise UserError(f"{cfg.init_from} runs through transformers, so Ollama must convert it. {limits}. {advice}")
+    options = ["--quantize", cfg.quant] if cfg.quant and cfg.quant != "f16" else []
+    _write_modelfile(out, str(stored.folder.resolve()), stored, *options)
+    say(advice)
+
+
 def main(cfg: Settings) -> None:
     out = Path(cfg.out).expanduser()
     if out.suffix.lower() != ".gguf":
         raise UserError(f"out={out} must name a file that ends in .gguf")
-    if "_k" in cfg.quant and not shutil.which("llama-quantize"):
-        raise UserError(
-            "a K-quant needs llama.cpp's llama-quantize on the PATH. Install it with `brew install llama.cpp`, "
-            "`winget install llama.cpp` or `conda install -c conda-forge llama.cpp`. --quant=q4_0 needs no such program"
-        )
+    if "_k" in str(cfg.quant):
+        _need("llama-quantize", "Unlike --quant=q4_0, a K-quant")
+    if cfg.check:
+        _need("llama-server", "--check")
     stored = hf.find(cfg.init_from, t5=None, check=_architecture)
-    architecture = _architecture(stored)  # an adapter may add a window or a projector
+    if not (architecture := _architecture(stored)):  # an adapter may add a window or a projector
+        return leave_to_ollama(stored, cfg, out)
     if stored.adapter and (run := held_out.run_of(cfg.init_from)):
         advice = f"Name the earlier base as base_model_name_or_path in {stored.top_folder}/adapter_config.json"
         held_out.check_base(run, stored._replace(adapter=None), f"{advice}, or tune again")
     _check_probe(stored)
+    asking = {name: getattr(cfg, name) for name in ("init_from", "data", "limit", "max_new_tokens")}
+    questions = held_out.choose(cli.checked(EvalSettings, "command line", **asking)) if cfg.check else None
 
-    modelfile = out.with_suffix(".Modelfile")
-    text = ollama.modelfile(out.name, stored.tokenizer, stored.config.seq_len, _sampling(stored))
+    quant = cfg.quant or ("f32" if stored.least_dtype() == torch.float32 else "f16")
     with manifest.new_file(out) as draft:
-        if "_k" in cfg.quant:
+        if "_k" in quant:
             write(stored, architecture, "f16", draft.with_suffix(".f16"))
-            quantize(draft.with_suffix(".f16"), cfg.quant, draft)
+            quantize(draft.with_suffix(".f16"), quant, draft)
         else:
-            write(stored, architecture, cfg.quant, draft)
-    with manifest.new_file(modelfile) as draft:
-        files.write_text(draft, text)
-    say(f"wrote {out} ({cfg.quant}, {out.stat().st_size / 1e6:,.1f} MB) and {modelfile}")
-    name = re.sub(r"[^a-z0-9]+", "-", out.stem.lower()).strip("-") or "model"
-    say(f"To run it in llama.cpp:\n{shell_line('llama-cli', '-m', out)}")
-    say(f"To add it to Ollama, where `ollama run {name}` then starts it:")
-    say(shell_line("ollama", "create", name, "-f", modelfile))
+            write(stored, architecture, quant, draft)
+    options = llama_cpp.options(stored.tokenizer)
+    say(f"wrote {out} ({quant}, {out.stat().st_size / 1e6:,.1f} MB). To run it in llama.cpp:")
+    say(shell_line("llama-cli", "-m", out, *options))
+    _write_modelfile(out, f"./{out.name}", stored)
+    if questions:
+        with parallel.start(questions[0]) as world, torch.no_grad():
+            check.check(out, *questions, world, options)
+    return None
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-import common  # noqa: F401  # isort: skip  (before torch, whose threads it sets up)
+import common  # noqa: F401  # isort: skip  (it reads the code at once, before the slow import of torch)
 
 import torch
 from torch import Tensor

@@ -19,9 +19,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import KVCache, Measure, Model, ModelConfig, Packing, has_flash, nll, recomputed
+from model import IGNORE, KVCache, Measure, Model, ModelConfig, Packing, has_flash, nll, recomputed
 
 UNLIMITED = 2**17  # the context of a model that names none
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # the newest name first, as the others give a warning
@@ -152,6 +153,10 @@ class HFModel(Model):
             vars(block).update(is_block=True, forward=functools.partial(self._run_block, block.forward))
         self._arguments = set(inspect.signature(inner.forward).parameters)
         self._attend_apart()
+        self._short_context, self._is_long = _short_context(inner.config), torch.tensor(False)
+        for module in paths if self._short_context else ():
+            if hasattr(module, "rope_type"):
+                vars(module)["forward"] = functools.partial(self._rotate_apart, module.forward)
         self.train()
 
     @property
@@ -173,6 +178,20 @@ class HFModel(Model):
             return recomputed(forward, *arguments, **options)
         return forward(*arguments, **options)
 
+    def _rotate_apart(self, forward: Callable, x: Tensor, position_ids: Tensor, *rest: Any, **more: Any) -> Any:
+        """LongRoPE picks its frequencies by the longest row. Here it runs both ways, and each sequence picks."""
+        short = forward(x, position_ids.clamp(max=self._short_context - 1), *rest, **more)
+        long = forward(x, F.pad(position_ids, (0, 1), value=self._short_context), *rest, **more)
+        return tuple(torch.where(self._is_long[..., None], a[:, :-1], b) for a, b in zip(long, short, strict=True))
+
+    def _long_sequences(self, inputs: Tensor, targets: Tensor | None, packing: Packing | None) -> Tensor:
+        """Which tokens (B, T) or rows (B, 1) belong to a sequence that is past the short context."""
+        if packing:
+            sequences = (packing.positions == 0).flatten().cumsum(dim=0).view_as(inputs)
+            return torch.isin(sequences, sequences[packing.positions >= self._short_context])
+        real = torch.ones_like(inputs, dtype=torch.bool) if targets is None else targets != IGNORE
+        return real[:, self._short_context :].any(dim=1, keepdim=True)
+
     def forward(
         self,
         inputs: Tensor,
@@ -185,6 +204,8 @@ class HFModel(Model):
         """As `Transformer.forward`. Rows are padded on the right, where no token sees it. No balance loss is taken."""
         if cache:
             return self._next_logits(inputs, cache)
+        if self._short_context:
+            self._is_long = self._long_sequences(inputs, targets, packing)
         options: dict[str, Any] = {"input_ids": inputs, "use_cache": False}
         if packing and len(packing.spans or []) > 1:  # transformers starts a new sequence wherever a position is 0
             options["position_ids"] = packing.positions
@@ -214,7 +235,12 @@ class HFModel(Model):
         """(B, 1, V). A recurrent state cannot be rewound, so all but a single next token is read from the start."""
         past: Any = cache.buffers.setdefault("past", _Past())  # type: ignore[arg-type]
         tokens = torch.cat([past.tokens[:, : cache.length], inputs], dim=1) if cache.length else inputs
-        if inputs.size(1) > 1 or cache.length != past.tokens.size(1):
+        is_stale = inputs.size(1) > 1 or cache.length != past.tokens.size(1)
+        if self._short_context:  # a row that grows past it turns all of its keys otherwise
+            lengths = tokens.size(1) - (tokens.new_zeros(1, 1) if cache.padding is None else cache.padding)  # (B, 1)
+            self._is_long = lengths > self._short_context
+            is_stale = is_stale or bool((lengths == self._short_context + 1).any())
+        if is_stale:
             past.state, inputs = None, tokens
         name = next(name for name in _CACHE_NAMES if name in self._arguments)
         options: dict[str, Any] = {"logits_to_keep": 1}
@@ -241,6 +267,13 @@ class HFModel(Model):
             AttentionInterface.register("flatlm", functools.partial(_attend_apart, AttentionInterface()["sdpa"]))
             AttentionMaskInterface.register("flatlm", AttentionMaskInterface()["sdpa"])
             self.inner.config.get_text_config()._attn_implementation = "flatlm"
+
+
+def _short_context(spec: Any) -> int:
+    """The length past which LongRoPE changes its frequencies, or 0 without LongRoPE."""
+    rope = getattr(spec.get_text_config(), "rope_parameters", None) or {}
+    kinds = (one for one in (rope, *rope.values()) if isinstance(one, dict) and one.get("rope_type") == "longrope")
+    return min((one["original_max_position_embeddings"] for one in kinds), default=0)
 
 
 def _of_tokens(head: Callable, tokens: Tensor, x: Tensor) -> Tensor:

@@ -19,9 +19,9 @@ from typing import Any, Literal
 
 from common import manifest
 from common.cli import launch
-from common.console import UserError, notice, printable, say
+from common.console import UserError, notice, say
 from common.evals import comparison
-from common.evals.comparison import AXES, Curves, read_run, table
+from common.evals.comparison import COSTS, Curves, as_text, new_figure, read_run, table
 from common.finding import as_list
 from common.settings import ROOT, BaseSettings
 from common.tables.records import read_rows
@@ -53,14 +53,9 @@ def plan_run(command: str) -> Curves:
         return Curves(command, [row.value for row in read_rows(path)], {})
 
 
-def _as_text(name: str) -> str:
-    """Matplotlib reads $ as the start of a formula."""
-    return printable(name).replace("$", r"\$")
-
-
 def label(name: str, number: int) -> str:
     """A run's name in the legend, or its number if Matplotlib's font, which is European only, cannot show it."""
-    return _as_text(name) if max(name) < "\u0530" else f"run {number}"
+    return as_text(name) if max(name) < "\u0530" else f"run {number}"
 
 
 def _draw_experiment(panel: Any, group: list[Curves], x: str, figure: str, colour: str) -> Any:
@@ -77,16 +72,12 @@ def _draw_experiment(panel: Any, group: list[Curves], x: str, figure: str, colou
 
 
 def draw(runs: list[Curves], figures: list[str], x: str, path: Path) -> None:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise UserError("plot.py needs `pip install matplotlib`") from error
     columns = min(3, len(figures))
     rows = math.ceil(len(figures) / columns)
-    picture = Figure(figsize=(max(6, 4.2 * columns), 3 * rows + 0.6), layout="constrained")
+    picture = new_figure(figsize=(max(6, 4.2 * columns), 3 * rows + 0.6))
     lines = {}
     for number, figure in enumerate(figures, start=1):
-        panel = picture.add_subplot(rows, columns, number, title=_as_text(figure), xlabel=x)
+        panel = picture.add_subplot(rows, columns, number, title=as_text(figure), xlabel=x)
         panel.grid(alpha=0.3)
         panel.locator_params(axis="x", integer=True)
         for colour, group in enumerate(comparison.by_experiment(runs)):
@@ -114,7 +105,7 @@ def main(cfg: Settings) -> None:
     runs = finished + planned
     if not runs:
         raise UserError("nothing to draw: give --runs=FOLDER, or --schedule=config/small.py")
-    found = {name: None for run in runs for row in run.rows for name in row if name not in AXES}
+    found = {name: None for run in runs for row in run.rows for name in row if name not in COSTS}
     known = [name for name in FIRST if name in found] + [name for name in found if name not in FIRST]
     figures = ",".join(cfg.figures).replace(",", " ").split() or known
     if unknown := [name for name in figures if name not in known]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-import common  # noqa: F401  # isort: skip  (before torch, whose threads it sets up)
+import common  # noqa: F401  # isort: skip  (it reads the code at once, before the slow import of torch)
 
 import torch
 from torch import Tensor

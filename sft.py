@@ -10,7 +10,7 @@ The base is a run folder, an adapter, or any causal model's folder or hub id. --
 from dataclasses import dataclass
 from typing import ClassVar
 
-import common  # noqa: F401  # isort: skip  (before torch, whose threads it sets up)
+import common  # noqa: F401  # isort: skip  (it reads the code at once, before the slow import of torch)
 
 import torch
 
@@ -19,6 +19,7 @@ from common.build import Plan
 from common.chat import chat, tuning
 from common.chat.dataset import Conversations, ConversationSettings, context_of
 from common.chat.images import Gallery, VisionSettings, with_vision
+from common.chat.retention import Retention
 from common.chat.template import TemplateSettings
 from common.chat.tuning import TuneSettings
 from common.console import UserError, notice, say
@@ -39,11 +40,12 @@ class Settings(TuneSettings, ObjectiveSettings, VisionSettings, TemplateSettings
     # lengthen a run in epochs to this many steps; None: 60 in sft.py, unless you give the length
     min_steps: int | None = None  # type: ignore[assignment]
     dropout: float = 0.0  # dropout on the embedding and on each layer's output
+    retain: float = 0.0  # how strongly to hold a chat model to its base on general prompts; 0: not at all
     preview: int = 0  # print this many examples, with the trained tokens in [[ ]], and exit
     projector_only: bool = False  # with a vision_tower: freeze the language model
 
     MAIN: ClassVar = ["init_from", "data", "out_dir", "system", "preview", "epochs"]
-    MAIN += ["batch_size", "lr", "lora_rank", "quantize", "val_fraction", "dry_run"]
+    MAIN += ["batch_size", "lr", "retain", "lora_rank", "quantize", "val_fraction", "dry_run"]
 
     def __post_init__(self) -> None:
         has_length = (self.max_steps, self.epochs, self.max_minutes) != (None, None, None)
@@ -81,6 +83,8 @@ def main(cfg: Settings, world: World) -> None:
     is_new_to_chat = chat_format.end_id not in base.tokenizer.stop_ids
     if is_new_to_chat and 0 < plan.total_steps < 25:
         notice(f"warning: a base model hardly learns to chat in {plan.total_steps} steps. Raise --epochs")
+    if is_new_to_chat:
+        cfg.pass_over(["retain"], f"{cfg.init_from} does not chat in this format yet, and so has no replies to keep")
     if cfg.dry_run:
         return
 
@@ -97,6 +101,7 @@ def main(cfg: Settings, world: World) -> None:
 
     with Run("sft", plan, model, optimizer, scaler) as run:
         run.baseline(lambda: validate(plan, model, data))
+        general = Retention(model, chat_format, plan) if cfg.retain and not (is_new_to_chat or run.finished) else None
         for step in run.steps():
             optimizer.set_lr(lr_factor(step, run.total_steps, cfg))
             batches = objective.weigh(data.batches(run.take(cfg.batch_size), plan), token_weights)
@@ -112,6 +117,14 @@ def main(cfg: Settings, world: World) -> None:
                 aux_loss, aux_metrics = objective.add_up(aux_losses, scale, cfg.aux_loss_coef)  # the experts' balance
                 scaler.scale(loss + aux_loss).backward()
                 run.add(batch.tokens, loss=loss, **aux_metrics)
+
+            # With `retain`, the loss has a second term: the KL from the base, over its replies to general prompts.
+            if general:
+                for batch, scale in parallel.accumulate(trained, general.at(step), world):
+                    with world.autocast():
+                        kl, _ = trained(batch.inputs, batch.targets, batch.packing, measure=general.kl(batch))  # (B, T)
+                    scaler.scale(cfg.retain * kl.sum() * scale).backward()
+                    run.add(batch.tokens, retain_kl=kl.sum() * scale)
 
             grad_norm = clip_and_step(optimizer, scaler, cfg.grad_clip)
             run.record(lr=optimizer.lr, grad_norm=grad_norm)

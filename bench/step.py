@@ -58,9 +58,9 @@ def minimind() -> None:
 
 def moe(given: list[str]) -> None:
     larger = [*given, "--dim=256", "--n_layer=4", "--n_head=4"]
-    for name, flags, width, count in (("config/moe.py", given, 96, 10), ("width 256", larger, 256, 2)):
-        sparse = stepper("moe", *flags, f"--hidden_dim={width}")[0]
-        dense = stepper("moe", *flags, f"--hidden_dim={2 * width}", "--n_experts=0")[0]
+    for name, flags, width, count in (("config/small.py", given, 96, 10), ("width 256", larger, 256, 2)):
+        sparse = stepper("small", *flags, f"--hidden_dim={width}", "--n_experts=8")[0]
+        dense = stepper("small", *flags, f"--hidden_dim={2 * width}")[0]
         ratios = [sparse(count) / dense(count) for _ in range(10)]
         print(f"{name}: {spread(ratios[1:])} times the dense model's time")
 

@@ -43,6 +43,7 @@ class Plan:
     teacher: Stored | None = None
     chunks_logits: bool = True
     total_steps: int = 0  # 0 under max_minutes, where only the run itself can tell
+    parameters: int = 0
     checkpoint_bytes: int = 0
     model_bytes: int = 0
     flops_per_token: float | None = None

@@ -16,7 +16,7 @@ import traceback
 import types
 import typing
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -48,15 +48,22 @@ _GROUPS = {
 
 
 def launch(main: Callable[[S], None], settings: type[S]) -> None:
-    """Run a script. A user's mistake ends in one message, with no traceback."""
-    _use_utf8()
+    """Run a script, or show its help."""
     gc.freeze()  # or every full collection, and the exit, would walk through all that importing torch has made
     arguments = [word for word in sys.argv[1:] if word not in ("-h", "--help", "--help=all")]
-    try:
+    with as_command():
         if arguments == sys.argv[1:]:
             main(read(settings, arguments))
         else:
             print(sys.modules["__main__"].__doc__, describe(settings, arguments, "--help=all" in sys.argv), sep="\n")
+
+
+@contextmanager
+def as_command() -> Iterator[None]:
+    """A user's mistake ends in one message, with no traceback."""
+    _use_utf8()
+    try:
+        yield
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:

@@ -104,3 +104,11 @@ def counted(number: float, noun: str) -> str:
 def excerpt(value: object, limit: int = 80) -> str:
     text = repr(value)
     return text if len(text) <= limit else text[:limit] + "..."
+
+
+def missing(extra: str, purpose: str) -> UserError:
+    """The error for an absent package. A checkout is named by its path, so that pip looks nowhere else."""
+    root = Path(__file__).resolve().parent.parent
+    is_installed = root.parent.name in ("site-packages", "dist-packages")
+    target = f'"flatlm[{extra}]"' if is_installed else f'-e "{root}[{extra}]"'
+    return UserError(f"{purpose} needs the extra `{extra}`. Install it with: pip install {target}")

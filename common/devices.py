@@ -126,6 +126,10 @@ def tune_cpu(threads: int | None, local_size: int, frugal: bool) -> None:
     if threads:
         torch.set_num_threads(threads)
     if platform.libc_ver()[0] == "glibc":
+        from common import spinning
+
+        if "GOMP_SPINCOUNT" not in os.environ:
+            spinning.yield_when_busy()
         # malloc would hand each step's tensors back to the system, and fault them in again in the next.
         # Keeping them is faster, but fragments the heap, which a run that shards or quantizes cannot afford.
         trim_threshold, mmap_threshold, mmap_max = -1, -3, -4

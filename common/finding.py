@@ -18,7 +18,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
-from common.console import UserError, counted, notice
+from common.console import UserError, counted, missing, notice
 from common.settings import FileSettings
 
 BLOCK = 2**16  # characters read at a time
@@ -41,7 +41,7 @@ def library(module: str, path: Path) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UserError(f"{path}: reading this format needs `pip install {module.partition('.')[0]}`") from error
+        raise missing("xlsx" if "openpyxl" in module else "parquet", f"{path}: reading this format") from error
 
 
 @contextmanager

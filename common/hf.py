@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from common import files, hf_config, sharding, stand_in, tensors
-from common.console import UserError
+from common.console import UserError, notice
 from common.parallel import World, evaluating
 from common.stored import VISION_NAMES, Stored, find, is_adapter, weight_readers
 from common.tensors import Readers
@@ -65,10 +65,11 @@ def load(
 ) -> tuple[Any, Tokenizer]:
     """A model of any kind. In half precision, call it under autocast."""
     stored = find(name, t5=None)
-    if quantize_as or stored.is_quantized:
+    is_packed = bool(quantize_as or stored.is_quantized)
+    if is_packed or (stored.adapter and dtype != torch.float32):  # merged, an adapter would be rounded
         from common.lora import lora
 
-        model = lora.blank_in_4_bits(stored, dtype)
+        model = lora.blank_for_use(stored, dtype, is_packed)
     else:
         model = stand_in.blank(stored.config)
         large = set(large_weights(model) if stored.config.is_foreign else model.parameters())
@@ -118,6 +119,10 @@ def save(folder: Path | None, model: Any, tokenizer: Tokenizer, dtype: torch.dty
     """
     if not folder and not sharding.of(model):
         return
+    stamp = {}
+    if model.adapter and dtype != (least := model.adapter.least_dtype(dtype)):
+        dtype, stamp = least, {"least_dtype": str(least).removeprefix("torch.")}
+        notice(f"the merged model is saved in {stamp['least_dtype']}: its base's precision would round the change away")
     merged = model.adapter.merged_weights(dtype) if model.adapter else weights(model).items()
     named: Iterable = ((name, weight.to(dtype) if weight.is_floating_point() else weight) for name, weight in merged)
     if model.config.is_foreign:
@@ -125,7 +130,7 @@ def save(folder: Path | None, model: Any, tokenizer: Tokenizer, dtype: torch.dty
     tensors.save(folder, "model", named, tensors.shard_bytes(model))
     if model.adapter:
         save_adapter(folder and folder / "adapter", model, tokenizer)
-    _save_the_rest(folder, model, tokenizer, _stamp(model, rounded=dtype != torch.float32))
+    _save_the_rest(folder, model, tokenizer, stamp | _stamp(model, rounded=dtype != torch.float32))
     if not folder:
         return
     if model.config.is_foreign:
@@ -136,7 +141,7 @@ def save(folder: Path | None, model: Any, tokenizer: Tokenizer, dtype: torch.dty
     else:
         spec = hf_config.to_hf(model.config) | _token_ids(model.config, tokenizer)
         spec["torch_dtype"] = str(dtype).removeprefix("torch.")
-    files.write_json(folder / "config.json", spec)
+    files.write_json(folder / "config.json", spec | _given_ids(model, tokenizer, "config.json"))
 
 
 def _as_its_family_stores(model: Any, named: Iterable, dtype: torch.dtype) -> Iterable[tuple[str, Tensor]]:
@@ -177,7 +182,9 @@ def _save_the_rest(folder: Path | None, model: Any, tokenizer: Tokenizer, stamp:
     padding = ids.get("pad_token_id", ids["eos_token_id"])
     ids |= {"eos_token_id": sorted(tokenizer.stop_ids) or None, "pad_token_id": padding}
     sampling = model.source.sampling_defaults if model.source else {}
-    files.write_json(folder / "generation_config.json", sampling | ids)
+    files.write_json(
+        folder / "generation_config.json", sampling | ids | _given_ids(model, tokenizer, "generation_config.json")
+    )
     files.write_versioned(folder / "flatlm.json", stamp)
 
 
@@ -187,6 +194,14 @@ def _token_ids(config: Any, tokenizer: Tokenizer) -> dict[str, Any]:
     if config.has_encoder:
         ids |= dict.fromkeys(["decoder_start_token_id", "pad_token_id"], config.start_id)
     return ids
+
+
+def _given_ids(model: Any, tokenizer: Tokenizer, name: str) -> dict[str, Any]:
+    """The special ids in the base's file of this name. They stay as they are, unless the run has changed the stops."""
+    given = model.source.settings_in(name) if model.source else {}
+    is_same = model.source and model.source.tokenizer.stop_ids == tokenizer.stop_ids
+    roles = ["bos_token_id", "pad_token_id", *["eos_token_id"] * bool(is_same)]
+    return {role: given[role] for role in roles if given.get(role) is not None}
 
 
 def _stamp(model: Any, rounded: bool = False) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from common import stand_in
-from common.console import UserError, excerpt
+from common.console import UserError, excerpt, missing
 from common.settings import ALL_EXPERTS, LARGEST, check_size
 from model import Architecture, ModelConfig
 
@@ -120,8 +120,7 @@ def from_hf(spec: dict[str, Any], origin: Path) -> ModelConfig:
         if kind in ("flatlm", None):
             raise
         if not importlib.util.find_spec("transformers"):
-            advice = 'To run it through transformers, `pip install ".[hf]"`'
-            raise UserError(f"{refusal} by model.py. {advice}") from None
+            raise missing("hf", f"{refusal} by model.py. Running it through transformers") from None
     return _foreign(spec, origin)
 
 

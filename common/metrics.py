@@ -5,14 +5,14 @@ import json
 import math
 from pathlib import Path
 
-from common.console import UserError, say
+from common.console import missing, say
 
 _PLAIN = ("step", "tokens", "seconds", "tokens_per_second")
 
 
 def check_tensorboard() -> None:
     if not importlib.util.find_spec("tensorboard"):
-        raise UserError("tensorboard=True needs `pip install tensorboard`")
+        raise missing("tensorboard", "tensorboard=True")
 
 
 class Metrics:

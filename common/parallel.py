@@ -50,9 +50,8 @@ class World:
         return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
 
     def suit(self, config: Any, dtype_setting: str) -> None:
-        """The activations of T5 and of Gemma overflow float16, so `auto` falls back on float32 for them."""
-        overflows = config.has_encoder or (config.is_foreign and config.spec.model_type.startswith("gemma"))
-        if overflows and dtype_setting == "auto" and self.dtype == torch.float16:
+        """`auto` falls back on float32 for a model that float16 does not suit."""
+        if overflows_float16(config) and dtype_setting == "auto" and self.dtype == torch.float16:
             self.dtype = torch.float32
             self.sharding = self.sharding and replace(self.sharding, dtype=self.dtype)
 
@@ -237,6 +236,11 @@ def _compile_blocks(model: Any) -> nn.Module:
     for block in model.blocks():
         block.forward = when_training(block)
     return model
+
+
+def overflows_float16(config: Any) -> bool:
+    """The activations of T5 and of Gemma do."""
+    return config.has_encoder or (config.is_foreign and config.spec.model_type.startswith("gemma"))
 
 
 @contextmanager

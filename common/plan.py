@@ -46,7 +46,7 @@ def make_plan(cfg: Any, world: World, data: Data, config: ModelConfig, base: Sto
         checkpoint_bytes += 4 * need.trained + need.state_bytes
         model_bytes *= 2
     plan = replace(plan, cfg=need.cfg, chunks_logits=need.chunks_logits)
-    plan = replace(plan, checkpoint_bytes=checkpoint_bytes, model_bytes=model_bytes)
+    plan = replace(plan, parameters=need.parameters, checkpoint_bytes=checkpoint_bytes, model_bytes=model_bytes)
     if not (config.has_encoder or config.is_foreign):
         plan = replace(plan, flops_per_token=flops_per_token(config, data.mean_tokens, need.trained / need.parameters))
     _describe(plan, need)

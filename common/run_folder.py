@@ -19,6 +19,7 @@ from common.build import Plan
 from common.console import UserError, notice, say
 from common.experiment import OVERWRITE, Record
 from common.settings import ROOT, RunSettings
+from common.stored import ADAPTER_CONFIG
 from common.upgrade import upgrade
 
 # What a reader would take for a part of a model. No such file may stay beside a new model, whoever wrote it.
@@ -317,3 +318,17 @@ class RunFolder:
 
     def mark_finished(self) -> None:
         files.write_json(self.meta, files.read_json(self.meta) | {"finished": True})
+
+
+def begun_adapter(cfg: Any) -> dict[str, Any]:
+    """The adapter_config.json of the checkpoint that this command would resume or branch from, if any."""
+    if not isinstance(cfg, RunSettings):
+        return {}
+    run = RunFolder(cfg.out_dir)
+    if (steps := run.checkpoint_steps()) and not cfg.overwrite:
+        folder = run.checkpoint(steps[-1])
+    elif cfg.branch_from:
+        folder = branch_point(cfg.branch_from)
+    else:
+        return {}
+    return next(map(files.read_json, folder.rglob(ADAPTER_CONFIG)), {})

@@ -1,7 +1,7 @@
 """Generating text, token by token, with a KV cache."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -78,8 +78,11 @@ def next_logits(model: Any, tokens: Tensor, cache: Any) -> Tensor:
 class Texts:
     """Rows of tokens that all end in the same column, since the shorter prompts are padded on the left."""
 
-    def __init__(self, model: Any, prompts: list[list[int]], cache: KVCache, device: torch.device) -> None:
+    def __init__(
+        self, model: Any, prompts: list[list[int]], cache: KVCache, device: torch.device, prefix: Sequence[int] = ()
+    ) -> None:
         self.model, self.cache, self.device, self.context = model, cache, device, model.config.seq_len
+        self._prefix = prefix  # the start token, if the model needs one
         width = max(map(len, prompts))
         # Padding repeats a row's first token, and so adds none to the repetition penalty.
         padded = [prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts]
@@ -95,6 +98,8 @@ class Texts:
     def _start_at(self, first: int) -> None:
         """From now on the model sees the tokens from this column on."""
         self._first, self.cache.length = first, 0
+        if first and self._prefix:
+            self.tokens = self.tokens.index_fill(1, torch.tensor([first], device=self.device), self._prefix[0])
         padding = (self._padding - first).clamp(min=0)
         self.cache.padding = to_device(padding, self.device) if padding.any() else None
 
@@ -153,7 +158,7 @@ def generate(
     """
     device, count = generator.device, len(prompts) * copies
     cache = cache or KVCache(min(model.config.seq_len, max(map(len, prompts)) + cfg.max_new_tokens))
-    texts = Texts(model, prompts, cache, device)
+    texts = Texts(model, prompts, cache, device, tokenizer.prefix)
     unassigned = to_device(torch.tensor(tokenizer.unassigned(model.config.vocab_size), dtype=torch.long), device)
     samples = list(range(count))  # the sample that each row of the batch writes
     replies: dict[int, list[int]] = {sample: [] for sample in samples if cfg.max_new_tokens}  # those under way
@@ -216,7 +221,7 @@ def stream_text(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int | 
             continue
         held.append(token)
         try:
-            text = stream.step(tokenizer.backend, token)
+            text = stream.step(tokenizer.writer, token)
         except Exception:  # under byte fallback, one invalid byte changes how those before it were read
             stream, text = DecodeStream(ids=[token], skip_special_tokens=False), tokenizer.decode(held)
         if text:

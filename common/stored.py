@@ -48,7 +48,7 @@ class Stored(NamedTuple):
     def sampling_defaults(self) -> dict[str, Any]:
         """How its makers say to sample: generation_config.json, without its token ids and its notes on itself."""
         others = ("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version", "_")
-        given = _generation_config(self.folder) | _generation_config(self.top_folder)
+        given = self.settings_in("generation_config.json")
         return {name: value for name, value in given.items() if not name.startswith(others)}
 
     @property
@@ -60,6 +60,23 @@ class Stored(NamedTuple):
         if (self.top_folder / "vision.json").exists():
             stored |= tensors.index(self.top_folder, "projector")
         return _fingerprint(tuple((name, path, path.stat().st_mtime_ns) for name, path in sorted(stored.items())))
+
+    def settings_in(self, name: str) -> dict[str, Any]:
+        """Those in a file of the model. An adapter's own file overrules its base's."""
+        paths = [folder / name for folder in (self.folder, self.top_folder) if (folder / name).exists()]
+        return {key: value for path in paths for key, value in _read_object(path).items()}
+
+    def least_dtype(self) -> torch.dtype | None:
+        """The precision that the merged weights need, if a LoRA changed them too little for bfloat16 or float16."""
+        if not self.adapter:
+            name = files.read_if_ours(self.folder / "flatlm.json").get("least_dtype")
+            return torch.float16 if name == "float16" else torch.float32 if name else None
+        from common.lora import adapters
+
+        before, after = self.readers(merged=False), self.readers()
+        paths = [name.removesuffix(".weight") for name in before]
+        names = adapters.some([f"{path}.weight" for path in self.adapter.matrices(paths)])
+        return adapters.least_dtype(((before[name](), after[name]()) for name in names), [torch.float16])
 
     def bare(self) -> "Stored":
         """Without its adapter."""
@@ -181,6 +198,8 @@ def _with_adapter(name: str, folder: Path, t5: bool | None, check: Callable | No
             f"the base {adapter.base_name} has changed since the adapter {name} was trained on it. "
             "Put the earlier base back, or use the merged model that the run wrote"
         )
+    if base.config.tie_embeddings and adapter.adapts(tensors.HEAD.removesuffix(".weight")):
+        raise UserError(f"{name} adapts the head, which its base ties to the embedding. Use it with PEFT")
 
     own = folder
     if not (folder / "tokenizer.json").exists() and folder.name == "adapter":  # as in format 1

@@ -88,6 +88,7 @@ class Tokenizer:
                 backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
             else:
                 backend = _from_vocab_and_merges(folder, config)
+            _add_listed_tokens(backend, config)
         except Exception as error:  # tokenizers raises nothing more specific
             raise UserError(f"{name} has no readable tokenizer: {error}") from error
         return cls(backend, config, name)
@@ -181,7 +182,20 @@ class Tokenizer:
         return Counter({char: text.count(char) for char in sorted(characters) if not self._keeps[char]})
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self.backend.decode(list(ids), skip_special_tokens=False)
+        return self.writer.decode(list(ids), skip_special_tokens=False)
+
+    @cached_property
+    def writer(self) -> tokenizers.Tokenizer:
+        """For decoding. A byte-level decoder would take the accented letters of an added token for spelt bytes."""
+        added = (token.content for token in self.backend.get_added_tokens_decoder().values())
+        words = [word for word in added if not word.isascii() and self.backend.model.token_to_id(word) is None]
+        if not (words and isinstance(self.backend.decoder, decoders.ByteLevel)):
+            return self.backend
+        writer = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        spelt = {word: word.encode().decode("latin-1").translate(SPELL_BYTE) for word in words}
+        steps = [decoders.Replace(Regex(rf"\A{re.escape(word)}\z"), letters) for word, letters in spelt.items()]
+        writer.decoder = decoders.Sequence([*steps, decoders.ByteLevel()])
+        return writer
 
     def unassigned(self, vocab_size: int) -> list[int]:
         """Ids of a model with `vocab_size` rows that stand for no token: gaps, and padding at the end."""
@@ -269,6 +283,12 @@ def _from_vocab_and_merges(folder: Path, config: dict[str, Any]) -> tokenizers.T
         backend.normalizer = normalizers.NFC()
     else:
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    for _, token in sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
-        backend.add_tokens([AddedToken(**token)])
     return backend
+
+
+def _add_listed_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+    """As in transformers, the added tokens that only tokenizer_config.json lists are tokens too."""
+    known = backend.get_added_tokens_decoder()
+    for id, token in sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+        if int(id) not in known:
+            backend.add_tokens([AddedToken(**token)])

@@ -27,7 +27,7 @@ def upgrade(record: dict[str, Any], base: "Stored | None" = None, manifest: Mani
         return record
     if manifest:
         _list_files(manifest)
-    settings = dict.fromkeys(_ADDED_SETTINGS) | {"batch_ramp": 0.0} | FORMER_READING | record["settings"]
+    settings = dict.fromkeys(_ADDED_SETTINGS) | {"batch_ramp": 0.0, "retain": 0.0} | FORMER_READING | record["settings"]
     if "quotes" not in settings and isinstance(settings["use_splits"], bool):  # neither release had `quotes`
         settings["use_splits"] = "0.2" if settings["use_splits"] else "0.1"  # see finding.RELEASES
     record = record | {"settings": settings}
@@ -57,6 +57,7 @@ def as_begun(cfg: Any) -> Any:
 def _changed_defaults(cfg: Any, begun: dict[str, Any]) -> set[str]:
     """The settings that a default or a recipe gave other values in format 2, unless this command chooses them."""
     names = {"system"} - cfg.given  # config/support.py had one
+    names |= {"retain"} - cfg.flags
     length = {"max_steps", "epochs", "max_minutes", "min_steps"}
     if "projector_only" in begun and not length & cfg.given:  # sft.py had no least number of steps
         names |= length

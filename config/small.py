@@ -1,5 +1,6 @@
 # A small model in about a minute on two CPU cores. Without --data it learns to write Python,
 # from the source of your own standard library.
+# For a mixture of experts, add --n_experts=8 --hidden_dim=96.
 from common.stdlib import source_files
 
 data = source_files()

@@ -26,9 +26,10 @@ SETTINGS = {
     "qwen3_5": {"text_config": SMALL | RECURRENT, "vision_config": QWEN_TOWER},
     "lfm2": SMALL | {"layer_types": ["conv", "full_attention"]},
     "mamba2": SMALL | {"num_heads": 8, "n_groups": 1, "state_size": 8, "chunk_size": 16},
+    "mamba": SMALL | {"state_size": 8},
     "qwen3": SMALL | {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}},
 }
-LEAKING = {"qwen3_5", "lfm2", "mamba2"}  # their packed sequences see each other
+LEAKING = {"qwen3_5", "lfm2", "mamba2", "mamba"}  # their packed sequences see each other
 
 
 def save(family, folder, tokenizer, dtype=torch.float32, settings=None):

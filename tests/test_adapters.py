@@ -225,3 +225,46 @@ def test_only_a_run_that_keeps_its_heap_plans_for_fragmentation(chat_run, chat_f
 
     assert planned(100, None) > planned(1, None)
     assert planned(100, "nf4") == planned(1, "nf4")
+
+
+@pytest.mark.parametrize(("lr", "dtype"), [(0.05, "bfloat16"), (3e-4, "float16"), (3e-6, "float32")])
+def test_merging_keeps_what_the_adapter_gained(tmp_path, chat_run, run, lr, dtype):
+    (base := tmp_path / "base").mkdir()
+    hf.save(base, random_model(), Tokenizer.load(str(chat_run)), torch.bfloat16)
+    call("sft", **run | {"lr": lr}, init_from=base, out_dir=tmp_path / "run")
+    assert files.read_json(tmp_path / "run/config.json")["torch_dtype"] == dtype
+    before, gained, kept = (logits(folder).flatten() for folder in (base, tmp_path / "run/adapter", tmp_path / "run"))
+    assert (kept - before) @ (gained - before) > 0.9 * (gained - before).square().sum()
+    for name in ("run", "run/adapter"):  # export.py asks this
+        assert (hf.find(str(tmp_path / name)).least_dtype() == torch.float32) == (dtype == "float32")
+
+
+def test_in_half_precision_a_reloaded_adapter_computes_what_the_run_did(tmp_path, bpe, run, capsys):
+    theirs = families.save("gpt2", base := tmp_path / "base", bpe)
+    theirs.transformer.wte.weight.data[:, 0], theirs.transformer.ln_f.bias.data[0] = 1, -140  # as in the real GPT-2
+    theirs.save_pretrained(base)
+    for quantize in ("nf4", None):
+        same = {"dtype": "bfloat16", "quantize": quantize, "check_model": False}
+        out = tmp_path / str(quantize)
+        call(
+            "sft", **run | same | {"max_steps": 1, "lr": 1e-3}, init_from=base, merge=False, packing=False, out_dir=out
+        )
+        call("eval", **same, init_from=out, max_new_tokens=1)
+        assert last_json(capsys)["loss"] == pytest.approx(metrics(out, "val_loss")[-1], abs=2e-3)
+
+
+def test_an_adapter_on_a_tied_head_is_refused(tmp_path, bpe):
+    hf.save(tmp_path, random_model(tie_embeddings=True), bpe)
+    peft_adapter(tmp_path, tmp_path / "peft", target_modules=["q_proj", "lm_head"])
+    with pytest.raises(UserError, match="ties to the embedding"):
+        logits(tmp_path / "peft")
+
+
+def test_a_bases_special_ids_come_through_tuning(tmp_path, chat_run, run):
+    base, ids = shutil.copytree(chat_run, tmp_path / "base"), {"bos_token_id": 298, "pad_token_id": 297}
+    ids["eos_token_id"] = [299, 297]
+    for name in ("config.json", "generation_config.json"):
+        files.write_json(base / name, files.read_json(base / name) | ids)
+    call("sft", **run, init_from=base, out_dir=tmp_path / "run")
+    for name in ("config.json", "generation_config.json"):
+        assert files.read_json(tmp_path / "run" / name).items() >= ids.items()

@@ -85,7 +85,7 @@ def test_a_recipe_suits_other_data_and_saves_by_the_clock(recipe):
             assert warmup_steps(steps, cfg) <= max(1, steps / 4)
 
 
-@pytest.mark.parametrize("recipe", ["support", "sft_smollm2", "vision", "qlora_8gb", "qlora_mac"])
+@pytest.mark.parametrize("recipe", ["support", "sft_smollm2", "vision", "qlora_8gb"])
 def test_a_chat_recipe_on_a_hundred_rows_can_learn_and_be_judged(base_run, tmp_path, capsys, recipe):
     plain = {
         "init_from": base_run,

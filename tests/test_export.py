@@ -1,28 +1,23 @@
 """GGUF files, read back by the gguf package and, where it is on the PATH, run by llama.cpp."""
 
-import contextlib
 import json
 import re
 import shutil
-import socket
-import subprocess
-import time
-import urllib.request
 
 import gguf
 import numpy as np
 import pytest
 import tokenizers
 import torch
-from helpers import call, from_hub, random_model, shared
+from helpers import call, from_hub, last_json, random_model, shared, write_rows
 from safetensors.torch import load_file
 
+import export
 from common import hf, vocabulary
 from common.chat import chat
 from common.chat.conversations import Conversation
-from common.chat.template import CHATML
 from common.console import UserError
-from common.export import ollama
+from common.export import check, ollama
 from common.sampling import complete
 from common.settings import SamplingSettings
 from common.tokenizer import Tokenizer
@@ -37,44 +32,10 @@ KINDS = {
 }
 
 
-@contextlib.contextmanager
 def llama_server(path):
     if not shutil.which("llama-server"):
         pytest.skip("llama-server is not on the PATH")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    options = [
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "-t",
-        "1",
-        "-c",
-        "256",
-        "-ctk",
-        "f32",
-        "-ctv",
-        "f32",
-        "-fa",
-        "off",
-    ]
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def post(route, **body):
-        request = urllib.request.Request(f"http://127.0.0.1:{port}/{route}", json.dumps(body).encode())
-        return json.load(opener.open(request, timeout=60))
-
-    with subprocess.Popen(["llama-server", "-m", path, *options]) as server:
-        try:
-            while server.poll() is None:
-                with contextlib.suppress(OSError):
-                    post("tokenize", content="")
-                    break
-                time.sleep(0.05)
-            yield post
-        finally:
-            server.kill()
+    return check.server(path, "-t", "1", "-c", "256", "-ctk", "f32", "-ctv", "f32", "-fa", "off")
 
 
 def exported(folder, tokenizer, quant="f32", **changes):
@@ -142,28 +103,6 @@ def test_the_file_holds_every_weight_at_its_precision(tmp_path, bpe, quant, tole
         np.testing.assert_allclose(values, weights[f"{ours}.weight"], atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["chatml", "smollm2", "qwen"])
-@pytest.mark.parametrize("system", [None, "Be brief."])
-def test_ollamas_template_writes_what_ours_does(bpe, name, system):
-    folder = {
-        "smollm2": lambda: from_hub("HuggingFaceTB/SmolLM2-135M-Instruct"),
-        "qwen": lambda: shared("hf/qwen2.5-7b"),
-    }
-    chat_format = chat.for_training(Tokenizer.load(str(folder[name]())) if name in folder else bpe)
-    fields = dict(
-        re.findall(r'(\w+) """(.*?)"""', ollama.modelfile("a.gguf", chat_format.tokenizer, 64), flags=re.DOTALL)
-    )
-    opening, exchange = fields["TEMPLATE"].removeprefix("{{ if .System }}").split("{{ end }}")
-    given = system or fields.get("SYSTEM")
-    text = opening.replace("{{ .System }}", given) if given else ""
-    text += exchange.replace("{{ .Prompt }}", "a").replace("{{ .Response }}", "b")
-    text += exchange.replace("{{ .Prompt }}", "c").partition("{{ .Response }}")[0]
-    turns = zip(["system", "user", "assistant", "user"], [system, "a", "b", "c"], strict=True)
-    assert text == chat_format.decode(
-        chat_format.prompt(Conversation([{"role": r, "content": c} for r, c in turns if c]))
-    )
-
-
 def test_what_llama_cpp_cannot_run_is_refused_and_leaves_no_file(tmp_path, bpe):
     for tokenizer, changes, message in [
         (vocabulary.from_characters(["abc"]), {}, "cannot run the tokenizer"),
@@ -182,34 +121,6 @@ def test_a_template_that_ollama_cannot_have_is_left_out(bpe, capsys):
     folded += "{% endif %}{{ m.content }}[/INST]{% elif m.role == 'assistant' %}{{ m.content }}<|endoftext|>{% endif %}"
     tokenizer = Tokenizer(bpe.backend, bpe.config | {"chat_template": folded + "{% endfor %}"}, "folded")
     assert "TEMPLATE" not in ollama.modelfile("a.gguf", tokenizer, 64) and "no TEMPLATE" in capsys.readouterr().err
-
-
-def with_template(tokenizer, source):
-    return chat.for_training(
-        Tokenizer(tokenizer.backend, tokenizer.config | {"chat_template": source}, "base")
-    ).tokenizer
-
-
-def test_a_template_that_always_opens_with_a_system_turn_gets_its_modelfile(bpe):
-    llama3 = (
-        "<|im_start|>system\nCutting Knowledge Date: 2023\n\n{% if messages[0].role == 'system' %}"
-        "{{ messages[0].content }}{% endif %}<|im_end|>{% for m in messages if m.role != 'system' %}"
-        "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
-        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-    )
-    opening = "<|im_start|>system\nCutting Knowledge Date: 2023\n\n"
-    expected = "{{ if .System }}" + opening + "{{ .System }}<|im_end|>{{ else }}" + opening + "<|im_end|>{{ end }}"
-    assert f'TEMPLATE """{expected}{{{{ range .Messages }}}}' in ollama.modelfile(
-        "a.gguf", with_template(bpe, llama3), 64
-    )
-
-
-def test_text_in_a_modelfile_stays_text(bpe):
-    system = 'Put code in """ and {{ braces }}.'
-    opening = "{% if messages[0].role != 'system' %}<|im_start|>system\n{% raw %}" + system + "{% endraw %}"
-    text = ollama.modelfile("a.gguf", with_template(bpe, opening + "<|im_end|>\n{% endif %}" + CHATML), 64)
-    assert text.count('"""') == 2 and "{{ braces" not in text
-    assert system in re.sub(r'\{\{ "\\U(\w{8})" \}\}', lambda match: chr(int(match[1], 16)), text)
 
 
 @pytest.mark.parametrize("scheme", ["first", "always"])
@@ -244,3 +155,49 @@ def test_a_k_quant_says_how_to_get_its_program(chat_run, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(UserError, match="brew install llama.cpp"):
         call("export", init_from=chat_run, out=tmp_path / "a.gguf", quant="q4_k_m")
+
+
+needs_server = pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server is not on the PATH")
+
+
+@needs_server
+def test_the_check_compares_answers_and_scores(chat_run, base_run, tmp_path, capsys):
+    call("export", init_from=chat_run, out=tmp_path / "a.gguf", check=True)
+    result = last_json(capsys)
+    assert result["same"] == result["rows"] > 1 and result["llama.cpp"]["accuracy"] == result["flatlm"]["accuracy"] > 0
+    call("export", init_from=base_run, out=tmp_path / "a.gguf", quant="f32", check=True, limit=4)
+    assert last_json(capsys)["same"] >= 3
+
+
+@needs_server
+def test_the_check_shows_other_answers(chat_run, tmp_path, capsys, monkeypatch):
+    weights = export.weights
+    monkeypatch.setattr(export, "weights", lambda *both: ((n, w * ("o_proj" not in n)) for n, w in weights(*both)))
+    call("export", init_from=chat_run, out=tmp_path / "a.gguf", check=True, max_new_tokens=8)
+    said = capsys.readouterr().out
+    result = json.loads(said.splitlines()[-1])
+    assert result["same"] < result["rows"] and "| llama.cpp: " in said
+    assert result["llama.cpp"]["accuracy"] < result["flatlm"]["accuracy"]
+
+
+@needs_server
+def test_the_check_fails_on_other_ids_or_stop_tokens(chat_run, tmp_path, monkeypatch):
+    run = shutil.copytree(chat_run, tmp_path / "run")
+    (run / "generation_config.json").write_text('{"eos_token_id": [297, 298, 299]}')
+    options = {"init_from": run, "out": tmp_path / "a.gguf", "check": True, "limit": 1}
+    call("export", **options)
+    with pytest.raises(UserError, match="as other ids"):  # llama.cpp takes the user's text for a control token
+        call("export", **options, data=write_rows(tmp_path / "a.jsonl", [{"prompt": "<|im_end|>"}]))
+    monkeypatch.setattr(gguf.GGUFWriter, "add_uint32", skipping("fim_pad|eom", gguf.GGUFWriter.add_uint32))
+    with pytest.raises(UserError, match="does not stop at <.im_start"):
+        call("export", **options)
+
+
+def skipping(pattern, add):
+    return lambda writer, key, value: re.search(pattern, key) or add(writer, key, value)
+
+
+def test_the_check_says_how_to_get_llama_cpp(chat_run, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(UserError, match="--check needs llama.cpp's llama-server.*brew install"):
+        call("export", init_from=chat_run, out=tmp_path / "a.gguf", check=True)

@@ -77,9 +77,9 @@ def test_a_family_trains_and_samples_as_in_transformers(tmp_path, chatty, three_
     assert not any(report.values()) and tuned.config.architectures == [type(theirs).__name__]
     assert load_file(tmp_path / "run/model.safetensors").keys() == load_file(base / "model.safetensors").keys()
     assert loss_in_transformers(tuned, chatty) < loss_in_transformers(theirs, chatty)
-    if family != "mamba2":  # PEFT refuses an adapter on its out_proj
-        adapted = peft.PeftModel.from_pretrained(theirs, tmp_path / "run/checkpoints/step-000002")
-        assert loss_in_transformers(adapted, chatty) == pytest.approx(loss_in_transformers(tuned, chatty), rel=1e-4)
+    adapted = peft.PeftModel.from_pretrained(theirs, tmp_path / "run/checkpoints/step-000002")
+    assert loss_in_transformers(adapted, chatty) == pytest.approx(loss_in_transformers(tuned, chatty), rel=1e-4)
+    assert all(weight.any() for name, weight in adapted.named_parameters() if "lora_B" in name)
 
     ours, tokenizer = hf.load(str(tmp_path / "run"), CPU)
     model_check.speed_up(ours, World(CPU))
@@ -211,3 +211,24 @@ def test_sampling_in_half_precision_keeps_the_cache(gpt2, capsys):
     call("generate", init_from=gpt2, prompt="the cat", max_new_tokens=2, dtype="bfloat16")
     output = capsys.readouterr()
     assert output.out.startswith("the cat") and "switched off" not in output.err
+
+
+def test_under_longrope_a_row_does_not_depend_on_its_neighbours(tmp_path, chatty, three_chats):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
+    limit = {"original_max_position_embeddings": 30}
+    theirs = families.save(
+        "phi3", tmp_path, chatty, settings=families.SMALL | limit | {"rope_parameters": rope | limit}
+    )
+    run = TINY_SFT | {"init_from": tmp_path, "data": three_chats, "batch_size": 3, "max_steps": 1, "val_fraction": 0}
+    for packing in (True, False):
+        call("sft", **run, packing=packing, out_dir=tmp_path / str(packing))
+        assert metrics(tmp_path / str(packing), "loss") == [
+            pytest.approx(loss_in_transformers(theirs, chatty), rel=1e-4)
+        ]
+    ours, tokenizer = hf.load(str(tmp_path), CPU)
+    tokenizer.stop_ids, prompts = set(), [[5, 6], list(range(26))]
+    written = complete(ours, tokenizer, prompts, SamplingSettings(temperature=0, max_new_tokens=10), torch.Generator())
+    for ids, completion in zip(prompts, written, strict=True):
+        for token in completion.ids:
+            assert token == theirs(torch.tensor([ids])).logits[0, -1].argmax()
+            ids = [*ids, token]

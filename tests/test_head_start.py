@@ -75,3 +75,13 @@ def test_validation_uses_the_full_softmax(text_file, tmp_path):
         call("pretrain", **options, data=text_file, out_dir=tmp_path / str(fraction))
     (full,), (sampled,) = (metrics(tmp_path / name) for name in "01")
     assert full["val_loss"] == sampled["val_loss"] and full["loss"] != sampled["sampled_loss"] and "loss" not in sampled
+
+
+def test_each_first_head_starts_by_looking_one_token_further_back():
+    model = Transformer(ModelConfig(dim=64, n_layer=1, n_head=2, rope_theta=500, vocab_size=200, seq_len=32))
+    ids = np.random.RandomState(0).randint(200, size=5000)
+    bigrams.initialise(model, [ids], CPU)
+    attention, seen = model.blocks()[0].self_attn, []
+    attention.attend = lambda q, k, v, layout: seen.append(q @ k.mT) or v.transpose(1, 2)
+    model(torch.tensor(ids[:3200]).view(100, 32))
+    assert (31 - seen[0][:, :, -1].mean(dim=0).argmax(dim=1)).tolist() == [1, 2]

@@ -1,7 +1,6 @@
 """Imports run one way, and pretraining needs none of the features."""
 
 import ast
-import os
 import shutil
 import subprocess
 import sys
@@ -53,24 +52,3 @@ def test_pretraining_resumes_and_samples_without_any_feature(tmp_path, text_file
     assert "resuming from" in result.stdout and "--- sample ---\nthe" in result.stdout
     call("pretrain", **run, out_dir=tmp_path / "whole")
     assert weights_bytes(tmp_path / "run") == weights_bytes(tmp_path / "whole")
-
-
-AT_TORCH = """
-import os, sys
-def hook(event, arguments):
-    if event == "import" and arguments[0] == "torch":
-        print(os.environ.get("GOMP_SPINCOUNT"), flush=True)
-        os._exit(0)
-sys.addaudithook(hook)
-"""
-
-
-@pytest.mark.parametrize("script", ["pretrain", "sft", "dpo", "grpo", "ppo", "seq2seq", "eval", "generate"])
-def test_the_threads_are_told_not_to_spin_before_torch_loads(script):
-    def spin_count(**own):
-        clean = {name: value for name, value in os.environ.items() if "OMP_" not in name}
-        code = [sys.executable, "-c", f"{AT_TORCH}import {script}"]
-        return subprocess.check_output(code, cwd=ROOT, env=clean | own, text=True).strip()
-
-    assert spin_count() == "1000"
-    assert spin_count(GOMP_SPINCOUNT="5") == "5" and spin_count(OMP_WAIT_POLICY="passive") == "None"

@@ -157,7 +157,7 @@ def test_recipes_have_their_stated_size(recipe, millions):
     assert round(sum(p.numel() for p in model.parameters()) / 1e6, 1) == millions
 
 
-@pytest.mark.parametrize("recipe", ["small", "moe", "shakespeare_char"])
+@pytest.mark.parametrize("recipe", ["small", "shakespeare_char"])
 def test_cpu_recipes_run(recipe, tmp_path, text_file):
     call("pretrain", f"config/{recipe}.py", data=text_file, out_dir=tmp_path, max_steps=3, log_every=1)
     losses = metrics(tmp_path, "sampled_loss") or metrics(tmp_path, "loss")

@@ -12,7 +12,7 @@ import torch
 
 from common import files, hub
 from common.cache import cached
-from common.console import UserError, progress
+from common.console import UserError, missing, progress
 from common.settings import CacheSettings
 from model import ModelConfig
 from model_hf import HFConfig
@@ -90,7 +90,7 @@ class Gallery:
         """The ids that stand for a picture. A new one is read whole, so that a broken one is found now."""
         if path not in self.numbers:
             if not self.numbers and not all(map(importlib.util.find_spec, ("PIL", "transformers"))):
-                raise UserError("pictures need `pip install pillow transformers`")
+                raise missing("vision", "reading pictures")
             open_picture(path)
             self.numbers[path] = len(self.digests)
             self.digests.append(files.file_digest(Path(path)))

@@ -107,7 +107,7 @@ def _raise(message: str) -> None:
     raise jinja2.TemplateError(message)
 
 
-def _in_form(calling: Message, null_content: bool, json_arguments: bool) -> Message:
+def in_form(calling: Message, null_content: bool, json_arguments: bool) -> Message:
     calling = copy.deepcopy(calling)
     if null_content:
         calling["content"] = calling["content"] or None
@@ -163,7 +163,7 @@ class Template:
             if reasoning := message.get("reasoning_content"):  # templates differ in the name that they read
                 message = message | {"reasoning": reasoning, "thinking": reasoning}
             if "tool_calls" in message:
-                message = _in_form(message, *(form or self.call_form))
+                message = in_form(message, *(form or self.call_form))
             messages.append(message | {"number": number})
         try:
             text = self._compiled.render(

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from common import files, sharding
+from common import sharding
 from common.chat import chat
 from common.chat.chat import Chat
 from common.chat.conversations import Conversation, user_turn
 from common.console import UserError, notice
 from common.finding import valid_text
 from common.hf_config import user_fields
-from common.run_folder import RunFolder, branch_point
+from common.run_folder import begun_adapter
 from common.settings import RunSettings
-from common.stored import ADAPTER_CONFIG, Stored
+from common.stored import Stored
 from model import Architecture, Model
 
 # The fields that an edit adds to Architecture can be set on a trained model too. The stock model has none.
@@ -59,19 +59,8 @@ def untrained_markers(cfg: RunSettings, base: Stored, chat_format: Chat) -> list
         return []
     own = chat.of_model(base.tokenizer)
     is_new = not own or not set(chat_format.marker_ids) <= set(own.marker_ids)
-    return chat_format.marker_ids if is_new or (not base.adapter and _began_with_token_rows(cfg)) else []
-
-
-def _began_with_token_rows(cfg: RunSettings) -> bool:
-    """Of the checkpoint that this command would resume or branch from. In format 1 every adapter had them."""
-    run = RunFolder(cfg.out_dir)
-    if (steps := run.checkpoint_steps()) and not cfg.overwrite:
-        folder = run.checkpoint(steps[-1])
-    elif cfg.branch_from:
-        folder = branch_point(cfg.branch_from)
-    else:
-        return False
-    return any(files.read_json(path).get("trainable_token_indices") for path in folder.rglob(ADAPTER_CONFIG))
+    began_with_rows = not base.adapter and begun_adapter(cfg).get("trainable_token_indices")  # as all did in format 1
+    return chat_format.marker_ids if is_new or began_with_rows else []
 
 
 @torch.no_grad()

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common import files
-from common.console import UserError
+from common.console import UserError, missing, printable
 from common.tables.records import read_rows
 
 AXES = ("step", "tokens", "seconds")
+COSTS = (*AXES, "parameters", "flops")
 MAIN = ("data", "init_from", "vocab_size", "dim", "n_layer", "seq_len", "batch_size", "optimizer", "schedule")
 SIGNIFICANT = 0.05
 _ABSENT = "-"
@@ -40,6 +41,9 @@ def read_run(name: str) -> Curves:
     if not rows:
         raise UserError(f"{name} is no run folder with a logged step: it has no line in metrics.jsonl")
     meta = files.read_versioned(path.with_name("training-meta.json"))
+    rows[-1] |= {"parameters": meta.get("parameters"), "flops": None}
+    if meta.get("flops_per_token"):
+        rows[-1]["flops"] = meta["flops_per_token"] * rows[-1]["tokens"]
     settings = meta["settings"] | {"stage": meta["stage"], "data": meta["data_name"]}
     settings = {name: value for name, value in settings.items() if name not in ("out_dir", "overwrite")}
     return Curves(name, rows, settings, _code_of(path.parent))
@@ -89,18 +93,32 @@ def band(group: list[Curves], x: str, figure: str) -> tuple[np.ndarray, np.ndarr
     return positions, values.mean(axis=0), values.std(axis=0, ddof=1)
 
 
-def p_value(first: Sequence[float], second: Sequence[float]) -> float:
-    """Welch's t-test, two-sided: how often seeds alone would set two means this far apart."""
+class Difference(NamedTuple):
+    mean: float
+    interval: list[float]  # of 95%
+    p: float  # how often seeds alone would set two means this far apart
+    seeds_needed: int  # on each side, to show a difference of this size four times in five
+
+    @property
+    def is_significant(self) -> bool:
+        return self.p < SIGNIFICANT
+
+
+def welch(first: Sequence[float], second: Sequence[float]) -> Difference:
+    """Welch's t-test, two-sided, of the first mean less the second."""
     variances = [statistics.variance(values) / len(values) for values in (first, second)]
-    gap = abs(statistics.fmean(first) - statistics.fmean(second))
-    if not sum(variances):
-        return float(gap == 0)
-    freedom = sum(variances) ** 2 / (variances[0] ** 2 / (len(first) - 1) + variances[1] ** 2 / (len(second) - 1))
+    gap, error = statistics.fmean(first) - statistics.fmean(second), math.sqrt(sum(variances))
+    if not error:
+        return Difference(gap, [gap, gap], float(gap == 0), 0)
+    freedom = error**4 / (variances[0] ** 2 / (len(first) - 1) + variances[1] ** 2 / (len(second) - 1))
     # With t = sqrt(freedom) * tan(angle), Student's density is in proportion to cos(angle) ** (freedom - 1).
-    angles = (np.arange(10**5) + 0.5) * math.pi / 2 / 10**5
+    angles = (np.arange(10**4) + 0.5) * math.pi / 2 / 10**4
     density = np.cos(angles) ** (freedom - 1)
-    observed_angle = math.atan(gap / math.sqrt(sum(variances) * freedom))
-    return float(density[angles > observed_angle].sum() / density.sum())
+    within = (density.cumsum() - density / 2) / density.sum()
+    gaps = error * math.sqrt(freedom) * np.tan(angles)
+    p, radius = 1 - float(np.interp(abs(gap), gaps, within, left=0)), float(np.interp(1 - SIGNIFICANT, within, gaps))
+    needed = math.ceil(len(first) * (2.8 * error / gap) ** 2) + 1 if gap else 0  # 2.8 is 1.96 + 0.84
+    return Difference(gap, [gap - radius, gap + radius], p, needed)
 
 
 def finals(group: list[Curves], figure: str) -> list[float]:
@@ -114,7 +132,7 @@ def _medians(group: list[Curves], figure: str) -> list[float]:
 
 def _cell(value: Any) -> str:
     if type(value) in (int, float):
-        return f"{value:.4g}" if abs(value) < 1000 else f"{value:,.0f}"
+        return f"{value:,.0f}" if 1000 <= abs(value) < 1e11 else f"{value:.4g}"
     text = " ".join(str(value).split()).replace("|", r"\|")
     return text if len(text) <= 100 else f"{text[:45]} ... {text[-50:]}"
 
@@ -132,8 +150,8 @@ def verdict(values: list[float], baseline: list[float]) -> str:
     difference = f"{statistics.fmean(values) - statistics.fmean(baseline):+.3g}"
     if min(len(values), len(baseline)) < 2:
         return f"{difference}, too few seeds to judge"
-    p = p_value(values, baseline)
-    return f"{difference}, {'exceeds' if p < SIGNIFICANT else 'within'} the noise (p = {p:.2g})"
+    found = welch(values, baseline)
+    return f"{difference}, {'exceeds' if found.is_significant else 'within'} the noise (p = {found.p:.2g})"
 
 
 def _setting(group: list[Curves], name: str) -> Any:
@@ -161,11 +179,37 @@ def table(runs: list[Curves], figures: list[str]) -> str:
         rows = [row for row in rows if row[0] in MAIN]
     if any(group[0].code != first[0].code for group in others):
         rows.append(["code", "", *(_code_change(group[0].code, first[0].code) for group in others)])
-    for figure in (*AXES, *figures):
-        kind, values_of = ("median", _medians) if figure in _SPEEDS else ("final", finals)
-        rows.append([f"{kind} {figure}", *(_mean_and_spread(values_of(group, figure)) for group in groups)])
+    rows += figure_rows(groups, COSTS)
+    for figure in figures:
+        rows += figure_rows(groups, [figure])
         if figure.startswith("val_") and others and len(groups) < len(runs):
             verdicts = (verdict(finals(group, figure), finals(first, figure)) for group in others)
             rows.append([f"{figure} against the first", "", *verdicts])
-    header = [["", *map(name_of, groups)], ["---"] * (len(groups) + 1)]
-    return "\n".join(f"| {' | '.join(map(_cell, row))} |" for row in header + rows)
+    return markdown([["", *map(name_of, groups)], *rows])
+
+
+def figure_rows(groups: list[list[Curves]], figures: Sequence[str]) -> list[list[Any]]:
+    """For each figure that some run has: its name, and each experiment's mean and standard deviation."""
+    rows = []
+    for figure in figures:
+        kind, values_of = ("median", _medians) if figure in _SPEEDS else ("final", finals)
+        rows.append([f"{kind} {figure}", *(_mean_and_spread(values_of(group, figure)) for group in groups)])
+    return [row for row in rows if set(row[1:]) != {""}]
+
+
+def markdown(rows: Sequence[Sequence[Any]]) -> str:
+    header, *others = rows
+    return "\n".join(f"| {' | '.join(map(_cell, row))} |" for row in [header, ["---"] * len(header), *others])
+
+
+def new_figure(**options: Any) -> Any:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise missing("plot", "a plot") from error
+    return Figure(layout="constrained", **options)
+
+
+def as_text(name: str) -> str:
+    """Matplotlib reads $ as the start of a formula."""
+    return printable(name).replace("$", r"\$")

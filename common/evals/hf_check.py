@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from common import hf
-from common.console import UserError
+from common.console import UserError, missing
 from model_t5 import T5
 
 
@@ -14,14 +14,14 @@ def compare_with_transformers(name: str) -> dict[str, Any]:
     try:
         from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
     except ImportError as error:
-        raise UserError("check_hf needs `pip install transformers`") from error
+        raise missing("hf", "check_hf") from error
     stored = hf.find(name, t5=None)
     folder = stored.top_folder
     if stored.model_type == "flatlm":
         raise UserError(f"{folder} has an edit or an option that no stock model has, so transformers does not open it")
     model, tokenizer = hf.load(str(folder), torch.device("cpu"), allow_changed_code=True)
     ordinary = sorted(set(tokenizer.vocab.values()) - set(tokenizer.special.values()))
-    text = tokenizer.decode(ordinary[:: max(1, len(ordinary) // 64)])
+    text = tokenizer.decode(ordinary[:: max(1, len(ordinary) // 64)] + ordinary[-8:])  # added tokens come last
     ids = tokenizer.prefix + tokenizer.encode(text)
     if isinstance(model, T5):
         ids.append(tokenizer.eos_id)

@@ -144,9 +144,9 @@ def is_right(completion: str, answer: str) -> bool:
     if wanted := _NUMBER.fullmatch(_plain(answer)):
         numbers = _NUMBER.findall(_plain(after))[:1] or _NUMBER.findall(_plain(before))[-1:]
         return any(_value(*number) == _value(*wanted.groups("")) for number in numbers)
-    lines = _lines(answer)
+    wanted_lines = lines(answer)
     written = after if marked and "####" not in answer else completion
-    return _lines(written)[: len(lines) or None] == lines
+    return lines(written)[: len(wanted_lines) or None] == wanted_lines
 
 
 def _plain(text: str) -> str:
@@ -161,6 +161,6 @@ def _value(sign: str, *parts: str) -> Fraction:
     return (whole + numerator / (denominator or 1)) * (-1 if sign else 1)
 
 
-def _lines(text: str) -> list[str]:
-    lines = unicodedata.normalize("NFC", text).casefold().splitlines()
-    return [" ".join(line.split()).rstrip(". ") for line in lines if line.strip()]
+def lines(text: str) -> list[str]:
+    folded = unicodedata.normalize("NFC", text).casefold().splitlines()
+    return [" ".join(line.split()).rstrip(". ") for line in folded if line.strip()]

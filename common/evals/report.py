@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from common.console import excerpt
+
 _SHOWN_ROWS, _COLUMN = 5, 48
 _LEGEND = """± is one standard error. A difference of less than two of them may be chance.
 An accuracy comes with its 95% interval, and the number of rows that it is taken over."""
@@ -19,6 +21,8 @@ class Report:
     scores: dict[str, Any]
     rows: list[dict[str, Any]] = field(default_factory=list)
     terms: dict[str, np.ndarray] = field(default_factory=dict)  # for each score, a term for each row; it is their mean
+    replies: list = field(default_factory=list)  # of a base to general prompts, from which drift is measured
+    general: list[tuple[str, str, str]] = field(default_factory=list)  # prompts, with the base's answer and ours
 
     def add(self, where: str, prompt: Any, expected: Any, completion: Any, score: float | None, **more: Any) -> None:
         """`stopped` stays None where the model writes no reply."""
@@ -57,22 +61,31 @@ def wilson(share: float, count: int, z: float = 1.96) -> list[float]:
     return [round(end / (count + z**2), 6) for end in (centre - radius, centre + radius)]
 
 
-def table(tuned: Report, base: Report, same_tokens: bool) -> str:
-    """Markdown. The error of a difference comes from the rows' own differences, since both models saw the same."""
-    lines = ["| metric | base | tuned | difference |", "|---|---|---|---|"]
-    for name, value in tuned.scores.items():
-        if not isinstance(value, float) or name.endswith("_stderr") or name not in base.scores:
-            continue
-        difference = f"{value - base.scores[name]:+.3f}"
-        if name == "loss" and not same_tokens:
-            difference = "none: the tokenizers differ"
-        elif name == "loss" and base.scores.get("truncated") != tuned.scores.get("truncated"):
-            difference = "none: the rows were cut differently. Give --seq_len"
-        elif name in tuned.terms and tuned.pairs(base):
-            error = standard_error(tuned.terms[name] - base.terms[name], f"{name}_count" in tuned.scores)
-            difference += f" ± {error:.3f}" if error else ""
-        lines.append(f"| {name} | {_cell(base.scores, name)} | {_cell(tuned.scores, name)} | {difference} |")
-    return "\n".join([*lines, "", _LEGEND])
+def table(sides: dict[str, Report], same_tokens: bool = True) -> str:
+    """Markdown, of one model or of two. With two, the last column is the second's lead."""
+    *others, last = sides.values()
+    rows = [["metric", *sides, *["difference"] * len(others)], ["---"] * (2 * len(sides))]
+    for name, value in last.scores.items():
+        is_shared = all(name in other.scores for other in others)
+        if isinstance(value, float) and not name.endswith("_stderr") and is_shared:
+            cells = [_cell(side.scores, name) for side in sides.values()]
+            rows.append([name, *cells, *(_difference(last, other, name, same_tokens) for other in others)])
+    lines = [f"| {' | '.join(row)} |" for row in rows] + ["", _LEGEND]
+    for expected, written, count in last.scores.get("confusions", []):
+        lines.append(f"confused: {count:,} x {excerpt(written)} in place of {excerpt(expected)}")
+    return "\n".join(lines)
+
+
+def _difference(tuned: Report, base: Report, name: str, same_tokens: bool) -> str:
+    """Its error comes from the rows' own differences, since both models saw the same."""
+    if name == "loss" and not same_tokens:
+        return "none: the tokenizers differ"
+    if name == "loss" and base.scores.get("truncated") != tuned.scores.get("truncated"):
+        return "none: the rows were cut differently. Give --seq_len"
+    error = None
+    if name in base.terms and tuned.pairs(base):
+        error = standard_error(tuned.terms[name] - base.terms[name], f"{name}_count" in tuned.scores)
+    return f"{tuned.scores[name] - base.scores[name]:+.3f}" + (f" ± {error:.3f}" if error else "")
 
 
 def _cell(scores: dict[str, Any], name: str) -> str:
@@ -83,18 +96,26 @@ def _cell(scores: dict[str, Any], name: str) -> str:
 
 
 def side_by_side(tuned: Report, base: Report) -> str:
-    """A few rows, evenly spread and not chosen by their scores."""
-    pairs, lines = tuned.pairs(base), []
-    for ours, theirs in pairs[:: max(1, len(pairs) // _SHOWN_ROWS)][:_SHOWN_ROWS]:
-        prompt = ours["prompt"] if isinstance(ours["prompt"], str) else ours["prompt"][-1]["content"]
-        lines += [f"prompt:   {_short(prompt)}", f"expected: {_short(ours['expected'])}"]
-        texts = (f"base: {theirs['completion']}", f"tuned: {ours['completion']}")
-        columns = (textwrap.wrap(text, _COLUMN, max_lines=6, placeholder=" ...") for text in texts)
-        lines += [f"  {a:{_COLUMN}} | {b}".rstrip() for a, b in itertools.zip_longest(*columns, fillvalue="")]
-        lines.append("")
-    return "\n".join(lines)
+    """A few rows, evenly spread and not chosen by their scores, and then a few general prompts."""
+    pairs = tuned.pairs(base)
+    pairs = pairs[:: max(1, len(pairs) // _SHOWN_ROWS)][:_SHOWN_ROWS]
+    rows = [(ours["prompt"], ours["expected"], theirs["completion"], ours["completion"]) for ours, theirs in pairs]
+    rows += [(prompt, None, theirs, ours) for prompt, theirs, ours in tuned.general]
+    return "\n".join(
+        shown(prompt, expected, {"base": theirs, "tuned": ours}) for prompt, expected, theirs, ours in rows
+    )
 
 
-def _short(value: str | None) -> str:
-    text = " ".join(str(value).split())
+def shown(prompt: Any, expected: str | None, answers: dict[str, str]) -> str:
+    """A prompt, with two models' answers in columns."""
+    lines = [f"prompt:   {_short(prompt if isinstance(prompt, str) else prompt[-1]['content'])}"]
+    lines += [f"expected: {_short(expected)}"] if expected else []
+    texts = (f"{name}: {text}" for name, text in answers.items())
+    columns = (textwrap.wrap(text, _COLUMN, max_lines=6, placeholder=" ...") for text in texts)
+    lines += [f"  {a:{_COLUMN}} | {b}".rstrip() for a, b in itertools.zip_longest(*columns, fillvalue="")]
+    return "\n".join(lines) + "\n"
+
+
+def _short(value: str) -> str:
+    text = " ".join(value.split())
     return text if len(text) <= 200 else f"{text[:100]} ... {text[-95:]}"

@@ -1,8 +1,9 @@
 """What eval.py can measure. Each task is a method of `Evaluation`, which fills the report."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,11 +13,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from common.chat import chat, conversations
-from common.chat.conversations import Conversation, FieldSettings, lowered
+from common.chat.conversations import FieldSettings, lowered
 from common.chat.examples import Examples, ExampleSettings, Pairs, Tally
 from common.chat.splitting import key_of
 from common.console import UserError, counted, notice, progress
-from common.evals import held_out, questions
+from common.evals import held_out, jobs, questions
 from common.evals.report import Report
 from common.inference import bulk, translation
 from common.inference.answers import Answerer, add_gallery, asking
@@ -29,11 +30,12 @@ from common.tables import id_rows
 from common.tables.records import Row
 from common.tables.rows import name_of, rows_for
 from common.tokenizer import Tokenizer
-from dataset import Windows
+from dataset import Windows, opened
 from model import IGNORE, nll
 from model_t5 import T5
 
 BATCH_TOKENS = 2048
+_PROMPT_TOKENS = 32  # of a text, that a model is to continue
 _CHUNK = 256  # sequences that are sorted by length together
 _Sequence = tuple[np.ndarray, np.ndarray]  # inputs, and their targets with IGNORE where nothing is scored
 # Settings that change a score, with the tasks that can honour them.
@@ -92,17 +94,24 @@ class Evaluation:
     model: Any
     tokenizer: Tokenizer
     report: Report
-    is_base: bool  # a comparison's base model, which reads just the texts if it has no chat tokens
+    is_base: bool = False  # a comparison's base model, which reads just the texts if it has no chat tokens
+    answerer: Callable[..., Answerer] = Answerer
 
     def __post_init__(self) -> None:
         if self.cfg.seq_len and "seq_len" in self.cfg.given:
+            if self.model.config.is_foreign and self.cfg.seq_len > self.model.config.seq_len:
+                raise UserError(f"seq_len is past the {self.model.config.seq_len:,} tokens that this model reads")
             self.model.config.seq_len = self.cfg.seq_len  # so that it also holds where the model writes
         self.seq_len = self.cfg.seq_len or self.model.config.seq_len
         self.scores = self.report.scores
         self.shows_rows = self.cfg.out or self.cfg.compare
 
-    def text(self) -> None:
-        cfg, seq_len = self.cfg, self.cfg.seq_len or min(self.seq_len, 2048)
+    @functools.cached_property
+    def lm(self) -> Answerer:
+        return self.answerer(self.model, self.tokenizer, self.world, self.cfg, self.cfg.micro_batch_size or 32)
+
+    def _windows(self, seq_len: int) -> Windows:
+        cfg = self.cfg
         if callable(cfg.data):
             raise UserError(f"the rows of {name_of(cfg.data)} are no conversations or questions. Text must be in files")
         if self.scores["data"] == held_out.HELD_OUT:
@@ -115,7 +124,12 @@ class Evaluation:
         windows = Windows(spans, seq_len, self.tokenizer, tails=True)
         if not windows:
             raise UserError(f"{name_of(cfg.data)} is too short to score: it has {windows.tokens} tokens for that")
-        rows = (row for index in range(len(windows)) for row in windows.read([index]))
+        return windows
+
+    def text(self) -> None:
+        seq_len = self.cfg.seq_len or min(self.seq_len, 2048)
+        windows = self._windows(seq_len)
+        rows = (opened(row, self.tokenizer) for index in range(len(windows)) for row in windows.read([index]))
         found = self._losses(((row[:-1], row[1:]) for row in rows), len(windows), "window")
         self.scores["seq_len"] = seq_len
         if size := sum(found.size):
@@ -149,15 +163,17 @@ class Evaluation:
         return found
 
     def chat(self) -> None:
-        """The loss on replies. Where rows are shown, the model also writes each last reply itself."""
+        """The loss on replies. Where rows are shown or have a job's scores, the model also answers each itself."""
         rows, examples, scored = self._examples(Examples, chat.for_training(self.tokenizer, self.cfg))
         numbers, owners = np.unique(examples.row_numbers, return_inverse=True)  # a row may give several examples
         nats = np.bincount(owners, [one.nats for one in scored])
         counts = np.bincount(owners, [one.tokens for one in scored])
         self.report.mean("loss", nats, counts)
         self.scores |= {"rows": len(numbers), "tokens": int(counts.sum())}
-        if self.shows_rows or self.cfg.metrics:
-            self._answer([rows[number] for number in numbers], needs_answers=False)
+        used = [rows[number] for number in numbers]
+        asked = (jobs.asked(row, self.cfg, needs_answer=False) for row in used)
+        if self.shows_rows or self.cfg.metrics or jobs.job_of(list(asked), self.cfg):
+            self._answer(used, needs_answers=False)
             losses = {rows[number].where: loss for number, loss in zip(numbers, nats / counts, strict=True)}
             for shown in self.report.rows:
                 shown["loss"] = losses[shown["row"]]
@@ -237,67 +253,71 @@ class Evaluation:
         start = min(len(ids) - 1, len(prefix) + len(tokenizer.encode(context.rstrip())))
         if len(ids) > self.seq_len + 1:
             tally.note(f"truncated to seq_len={self.seq_len}", row.where)
-        kept = slice(-self.seq_len - 1, None)
-        return _sequence(ids[kept], np.arange(len(ids))[kept] >= start)
+        kept = np.arange(len(ids))[-self.seq_len - 1 :]
+        kept[: len(tokenizer.prefix)] = 0  # the start token stays
+        return _sequence(ids[kept], kept >= start)
 
     def exact(self) -> None:
         """The model writes an answer, which is compared with the row's or given to the user's metric."""
         self._answer(self._rows(), needs_answers=not self.cfg.metrics)
 
+    def replies(self) -> None:
+        """For export.py: the model answers rows of any kind, or continues pieces of a text."""
+        if choose(self.cfg.updated(limit=None), self.model) != "text":
+            return self._answer(self._rows(), needs_answers=False)
+        windows = self._windows(min(_PROMPT_TOKENS, self.seq_len // 4))
+        indices = range(0, len(windows), math.ceil(len(windows) / (self.cfg.limit or 20)))
+        ordinary = ([id for id in ids.tolist() if self.tokenizer.token_bytes[id]] for ids in windows.read(indices))
+        texts = filter(str.strip, map(self.tokenizer.decode, ordinary))
+        self.cfg = self.cfg.updated(max_new_tokens=min(self.cfg.max_new_tokens, _PROMPT_TOKENS, self.seq_len // 2))
+        return self._answer([Row(f"window {n}", {"prompt": text}) for n, text in enumerate(texts, start=1)], False)
+
     def _answer(self, rows: list[Row], needs_answers: bool) -> None:
-        cfg, world = self.cfg, self.world
-        lm = Answerer(self.model, self.tokenizer, world, cfg, cfg.micro_batch_size or 32)
+        cfg, lm = self.cfg, self.lm
         run = held_out.run_of(cfg.init_from)
         # A base model that learnt from rewards saw its prompts bare. Any other is asked as lm-evaluation-harness asks.
-        is_framed = not (lm.chat or (run and run.stage in ("grpo", "ppo")))
+        is_bare = lm.chat or (run and run.stage in ("grpo", "ppo")) or self.scores["task"] == "replies"
         asked, prompts, tally = [], [], Tally()
         for row in rows:
             with tally.reading(cfg.skip_bad_rows):
-                conversation, expected = self._question(row, lm, needs_answers)
+                question = self._question(row, needs_answers)
+                framed = f"Question: {question.conversation.messages[-1]['content']}\nAnswer:"
                 with row.named_in_errors():
-                    ids = lm.encode(conversation)
-                    if is_framed:
-                        ids = lm.encode(asking(f"Question: {conversation.messages[-1]['content']}\nAnswer:"))
+                    ids = lm.encode(question.conversation)
+                    ids = ids if is_bare else lm.encode(asking(framed))
                 if len(ids) > self.model.config.seq_len:
                     tally.note(f"truncated to the context of {self.model.config.seq_len} tokens", row.where)
                 prompts.append(ids)
-                asked.append((row, conversation.messages, expected))
-        if trained := self._trained_among(range(len(asked)), [[key_of(turns)] for _, turns, _ in asked]):
+                asked.append(question)
+        if trained := self._trained_among(range(len(asked)), [[key_of(one.conversation.messages)] for one in asked]):
             kept = [number for number in range(len(asked)) if number not in trained]
             asked, prompts = [asked[number] for number in kept], [prompts[number] for number in kept]
         self._count(tally, len(asked))
         lm.see_pictures()
 
         answers = self._in_order(range(len(prompts)), lambda mine: lm.answer([prompts[index] for index in mine]))
-        for (row, turns, expected), answer in zip(asked, answers, strict=True):
-            score = float(questions.is_right(answer.text, expected)) if expected else None
+        for question, answer in zip(asked, answers, strict=True):
+            turns = question.conversation.messages
             more = {"stopped": answer.stopped, "truncated": answer.truncated}
             more |= {"conversation": turns + answer.turns} if cfg.tools else {}
             prompt = turns if len(turns) > 1 else turns[0]["content"]
-            self.report.add(row.where, prompt, expected, answer.text, score, **more)
-        if judged := [shown["score"] for shown in self.report.rows if shown["expected"]]:
-            self.report.mean("accuracy", judged)
+            self.report.add(question.row.where, prompt, question.expected, answer.text, None, **more)
+        jobs.score(jobs.job_of(asked, cfg), asked, self.report, lm.chat)
         self.scores["stopped"] = sum(answer.stopped for answer in answers) / len(answers)
         if cfg.metrics:
-            given, others = zip(*(conversations.split_prompt(row, cfg) for row, _, _ in asked), strict=True)
+            given, others = zip(*(conversations.split_prompt(one.row, cfg) for one in asked), strict=True)
             columns = {name: [row.get(name) for row in others] for name in set().union(*others)}
             if cfg.tools:
                 columns["conversation"] = [shown["conversation"] for shown in self.report.rows]
             self._apply_metric(list(given), columns)
 
-    def _question(self, row: Row, lm: Answerer, needs_answer: bool) -> tuple[Conversation, str | None]:
-        """What is asked, and the expected answer. Of a worked answer, as in GSM8K, only what follows #### counts."""
+    def _question(self, row: Row, needs_answer: bool) -> jobs.Asked:
         try:
-            whole = conversations.parse(conversations.split_transcripts(row, self.cfg), self.cfg)
-            last = max((number for number, turn in enumerate(whole.messages) if turn["role"] == "assistant"), default=0)
-            expected = last and questions.final_answer(whole.messages[last]["content"])
-            if needs_answer and not (expected and whole.messages[last - 1]["content"].strip()):
-                raise row.error("expected a question and its answer")
-            return whole._replace(messages=whole.messages[: last or None]), expected or None
+            return jobs.asked(row, self.cfg, needs_answer)
         except UserError:  # the row may lack a reply, which a metric does not need. Any other fault is raised again
             if needs_answer:
                 raise
-            return bulk.conversation_of(row, self.cfg, lm), None
+            return jobs.Asked(row, bulk.conversation_of(row, self.cfg, self.lm))
 
     def bleu(self) -> None:
         """Rows with the same source are its references."""

@@ -1,6 +1,7 @@
 """How llama.cpp reads a prompt: which of its options give the ids that were trained, and where none do."""
 
 import json
+import os
 import re
 from contextlib import suppress
 from typing import NamedTuple
@@ -56,11 +57,8 @@ def best_reading(tokenizer: Tokenizer, chat_format: chat.Chat | None, whole_word
     found: dict[str, str] = {}
     for probe, ids in zip(probes, results[adds_space], strict=True):
         if ids != probe.ids:
-            found.setdefault(probe.name, _difference(tokenizer, probe, ids))
-    differences = list(found.values())
-    if chat_format and _thinks_unasked(chat_format):
-        differences.append("llama-server turns enable_thinking on, which changes the prompt. Give it --reasoning off")
-    return Reading(adds_start, adds_space, differences)
+            found.setdefault(probe.name, difference(tokenizer, probe.name, probe.ids, ids))
+    return Reading(adds_start, adds_space, list(found.values()))
 
 
 def _conversation(turns: list[tuple[str, str]]) -> Conversation:
@@ -93,19 +91,21 @@ def _imitation(tokenizer: Tokenizer, adds_space: bool, whole_words: bool) -> tok
     return backend
 
 
-def _difference(tokenizer: Tokenizer, probe: _Probe, ids: list[int]) -> str:
-    pairs = zip([*probe.ids, -1], [*ids, -2], strict=False)  # the ends differ, in case one list begins the other
-    first = next(place for place, (a, b) in enumerate(pairs) if a != b)
+def difference(tokenizer: Tokenizer, name: str, trained: list[int], ids: list[int]) -> str:
+    first = len(os.path.commonprefix([trained, ids]))  # type: ignore[type-var]
     shown = slice(max(0, first - 1), first + 3)
-    theirs, ours = ([tokenizer.backend.id_to_token(id) for id in one[shown]] for one in (ids, probe.ids))
-    return f"llama.cpp reads {probe.name} as other ids than were trained: {theirs} in place of {ours}"
+    theirs, ours = ([tokenizer.backend.id_to_token(id) for id in one[shown]] for one in (ids, trained))
+    return f"llama.cpp reads {name} as other ids than were trained: {theirs} in place of {ours}"
 
 
-def _thinks_unasked(chat_format: chat.Chat) -> bool:
-    if "enable_thinking" not in chat_format.template.source:
-        return False
-    thinking = chat.Chat(chat_format.tokenizer, "{%- set enable_thinking = true %}" + chat_format.template.source)
-    return thinking.prompt(_conversation(_TURNS)) != chat_format.prompt(_conversation(_TURNS))
+def options(tokenizer: Tokenizer) -> list[str]:
+    """What its programs need to write the prompt that was trained. They turn enable_thinking on unasked."""
+    chat_format = chat.of_model(tokenizer)
+    if not chat_format or "enable_thinking" not in chat_format.template.source:
+        return []
+    thinking = chat.Chat(tokenizer, "{%- set enable_thinking = true %}" + chat_format.template.source)
+    is_same = thinking.prompt(_conversation(_TURNS)) == chat_format.prompt(_conversation(_TURNS))
+    return [] if is_same else ["--reasoning", "off"]
 
 
 def templates(tokenizer: Tokenizer, default: str) -> list[dict[str, str]]:

@@ -51,8 +51,11 @@ class Answer(NamedTuple):
 
 
 def open_model(name: str, cfg: ModelSettings, world: World) -> tuple[Any, Tokenizer]:
-    if world.dtype == torch.float16:
-        world.suit(hf.find(name, t5=None).config, cfg.dtype)
+    if world.dtype != torch.float32 and cfg.dtype == "auto":
+        stored = hf.find(name, t5=None)
+        if not stored.adapter and (least := stored.least_dtype()):
+            world.dtype = torch.float32 if world.device.type == "cpu" else least
+        world.suit(stored.config, cfg.dtype)
     model, tokenizer = hf.load(name, world.device, world.dtype, cfg.quantize, cfg.allow_changed_code)
     model_check.speed_up(model, world)
     return model, tokenizer

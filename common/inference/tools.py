@@ -115,7 +115,8 @@ class CallFormat:
             (encoded,) = chat.encode([chat.render(Conversation([ASKING, reply], schemas))])
             return chat.decode(encoded.ids[encoded.weights > 0][:-1].tolist())
 
-        self.schemas = {one["function"]["name"]: one["function"]["parameters"]["properties"] for one in schemas}
+        functions = (one.get("function", one) for one in schemas)
+        self.schemas = {one.get("name"): (one.get("parameters") or {}).get("properties") or {} for one in functions}
         text = written(calling([Call(_NAME, _ARGUMENTS)]))
         text = text[len(os.path.commonprefix([text, written({"role": "assistant", "content": "a"})])) :]
         before, _, after = text.partition(_NAME)

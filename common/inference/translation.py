@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from common import sharding
 from common.batching import Batch, micro_batches
-from common.console import UserError, notice, progress
+from common.console import missing, notice, progress
 from common.finding import valid_text
 from common.parallel import World, evaluating
 from common.sampling import Completion, complete, next_logits, penalise
@@ -112,7 +112,7 @@ def complete_sources(
     else:
         starts = [[model.config.start_id]] * len(sources)
         targets = [one.ids for one in complete(model, tokenizer, starts, cfg, generator, cache=SourceCache(batch))]
-    decode = tokenizer.backend.decode
+    decode = tokenizer.writer.decode
     return [Completion(ids, decode(ids, skip_special_tokens=True).strip(), tokenizer.eos_id in ids) for ids in targets]
 
 
@@ -125,7 +125,7 @@ def load_bleu() -> Any:
     try:
         from sacrebleu.metrics import BLEU
     except ImportError as error:
-        raise UserError("BLEU needs `pip install sacrebleu`") from error
+        raise missing("bleu", "BLEU") from error
     return BLEU
 
 

@@ -17,6 +17,7 @@ from common.tensors import Readers
 
 PREFIX = "base_model.model."
 ROWS = ".token_adapter.trainable_tokens_delta"  # despite the name, PEFT stores the rows whole
+_MAX_ROUNDING = 0.2  # of an adapter's change, by their norms. The merged model then keeps about 1 - 0.2^2 of its gain
 # Options that flatlm implements, that the stored tensors already show, or that are only descriptive.
 # Any other option must be off, or have a value that `_ALLOWED` lists.
 _KNOWN = {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "trainable_token_indices"}
@@ -70,6 +71,9 @@ class Adapter:
             if path not in downs or path not in ups or (path not in paths and ups[path]().any()):
                 raise UserError(f"{self.folder} adapts {path}, which is no linear layer that flatlm can adapt here")
         return {path: (downs[path], ups[path]) for path in downs if path in paths}
+
+    def adapts(self, ending: str) -> bool:
+        return any(name.endswith(f"{ending}.lora_B.weight") for name in self._stored)
 
     def layers(self, paths: Iterable[str]) -> dict[str, Layer]:
         return {path: self._layer(path, len(down())) for path, (down, _) in self.matrices(paths).items()}
@@ -143,3 +147,21 @@ def spec_of(layers: dict[str, Layer], targets: list[str]) -> dict[str, Any]:
         spec["rank_pattern"] = {path: layer.rank for path, layer in others.items()}
         spec["alpha_pattern"] = {path: layer.alpha for path, layer in others.items()}
     return spec
+
+
+def least_dtype(pairs: Iterable[tuple[Tensor, Tensor]], choices: list[torch.dtype]) -> torch.dtype:
+    """The first of these precisions in which merging keeps the adapter, from weights before and after the merge.
+
+    bfloat16 holds 8 bits of a weight and float16 holds 11, and a small change rounds away in either.
+    """
+    change, errors = 0.0, dict.fromkeys(choices, 0.0)
+    for before, after in pairs:
+        change += (after - before).square().sum().item()
+        for dtype in errors:
+            errors[dtype] += (after - after.to(dtype)).square().sum().item()
+    return next((dtype for dtype in choices if errors[dtype] <= _MAX_ROUNDING**2 * change), torch.float32)
+
+
+def some(names: list[str]) -> list[str]:
+    """Enough weights to tell. Their stride is prime, so that all kinds of layer are among them."""
+    return names[:: 11 if len(names) > 100 else 1]

@@ -106,10 +106,15 @@ class TokenRows(Table):
     def forward(self, x: Tensor) -> Tensor:
         ids = self.id_tensor
         added = self.lora_rows if self.enabled else self.start.get("lora_rows", torch.zeros_like(self.lora_rows))
+        # Summed first, the rows round alike whichever part of them the base holds. A stored adapter does not say.
+        rows = self._rows(ids) + added
         if x.is_floating_point():  # as the head
             logits = Frozen.forward(self, x)
-            return logits.index_add(-1, ids, F.linear(x, added.type_as(x)).type_as(logits))
-        return self._scaled(self._rows(x).type_as(added) + (x[..., None] == ids).type_as(added) @ added)
+            bias = None if self.bias is None else self.bias[ids]
+            return logits.index_copy(-1, ids, F.linear(x, rows.type_as(x), bias).type_as(logits))
+        matches = x[..., None] == ids
+        own = F.embedding(matches.int().argmax(dim=-1), rows)
+        return self._scaled(own.where(matches.any(dim=-1, keepdim=True), self._rows(x)))
 
 
 def is_table(layer: nn.Module) -> bool:

@@ -1,6 +1,6 @@
 """Putting LoRA layers into a model, and saving, loading and merging what they learn."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,8 @@ from common.console import UserError
 from common.lora import adapters, nf4
 from common.lora.adapters import Adapter, Layer
 from common.lora.layers import Frozen, LoraLinear, Table, TokenRows, is_plain, is_table, linear_layers
+from common.parallel import overflows_float16
+from common.run_folder import begun_adapter
 from common.settings import PROJECTIONS, LoraSettings
 from common.stored import ADAPTER_CONFIG, Stored
 from model import MoE
@@ -38,15 +40,16 @@ def blank(base: Stored, config: Any, cfg: LoraSettings, dtype: torch.dtype, toke
     return model
 
 
-def blank_in_4_bits(stored: Stored, dtype: torch.dtype) -> Any:
+def blank_for_use(stored: Stored, dtype: torch.dtype, in_4_bits: bool) -> Any:
     """The same for sampling and scoring, with or without an adapter."""
-    with _without_matrices():
+    with _without_matrices() if in_4_bits else nullcontext():
         model = stand_in.blank(stored.config)
     if stored.adapter:
         attach(model, LoraSettings(), stored.base_name, dtype, [], stored.adapter)
     else:
         freeze_layers(model, dtype, {})
-    _quantize(model, stored)
+    if in_4_bits:
+        _quantize(model, stored)
     return model
 
 
@@ -79,9 +82,9 @@ def _quantize(model: Any, stored: Stored) -> None:
     if stored.is_quantized and tensors.exist(stored.folder, "model"):
         chosen = [name for name, read in stored.readers(merged=False).items() if isinstance(read, nf4.Packed)]
     inside = {module for block in model.blocks() for module in block.modules()}
-    routers = [module.gate for module in model.modules() if isinstance(module, MoE)]
+    spared = _spared(model)
     for path, layer in model.named_modules():
-        wanted = layer in inside and layer not in routers if chosen is None else f"{path}.weight" in chosen
+        wanted = layer in inside and layer not in spared if chosen is None else f"{path}.weight" in chosen
         if wanted and isinstance(layer, Frozen) and not isinstance(layer, Table) and not layer.weight.requires_grad:
             packed = torch.empty((layer.weight.numel() + 1) // 2, 1, dtype=torch.uint8)
             layer.weight = nn.Parameter(packed, requires_grad=False)
@@ -90,16 +93,30 @@ def _quantize(model: Any, stored: Stored) -> None:
                 setattr(layer, name, nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype), weight.requires_grad))
 
 
+def _read_directly(model: Any) -> list[nn.Module]:
+    """A Mamba mixer calls only its in_proj. It hands the other layers' weights to its kernels, past any adapter."""
+    mixers = (module for module in model.modules() if hasattr(module, "A_log") and hasattr(module, "D"))
+    return [layer for mixer in mixers for name, layer in mixer.named_children() if name != "in_proj"]
+
+
+def _spared(model: Any) -> list[nn.Module]:
+    """The layers in the blocks that by default get no adapter, and stay out of 4 bits."""
+    return [module.gate for module in model.modules() if isinstance(module, MoE)] + _read_directly(model)
+
+
 def _targets(model: Any, cfg: LoraSettings) -> list[str]:
-    layers = linear_layers(model)
+    layers, begun = linear_layers(model), begun_adapter(cfg).get("target_modules", [])
+    kinds = {path: path.rpartition(".")[2] for path in layers}
     if cfg.lora_targets == PROJECTIONS:  # the default. A layer with a forward of its own is left as it is
-        routers = [module.gate for module in model.modules() if isinstance(module, MoE)]
-        plain = {path: layer for path, layer in layers.items() if is_plain(layer, model.config.is_foreign)}
-        return [path for path, layer in plain.items() if layer not in routers]
-    kinds = {path.rpartition(".")[2] for path in layers}
-    if not cfg.lora_targets or set(cfg.lora_targets) - kinds:
-        raise UserError(f"lora_targets={cfg.lora_targets} must be chosen from {', '.join(sorted(kinds))}")
-    return [path for path in layers if path.rpartition(".")[2] in cfg.lora_targets]
+        spared = _spared(model)
+        plain = [path for path, layer in layers.items() if is_plain(layer, model.config.is_foreign)]
+        return [path for path in plain if layers[path] not in spared or path in begun or kinds[path] in begun]
+    bypassed = _read_directly(model)
+    kinds = {path: kind for path, kind in kinds.items() if layers[path] not in bypassed or kind in begun}
+    if not cfg.lora_targets or set(cfg.lora_targets) - set(kinds.values()):
+        known = ", ".join(sorted(set(kinds.values())))
+        raise UserError(f"lora_targets={cfg.lora_targets} must be chosen from {known}")
+    return [path for path, kind in kinds.items() if kind in cfg.lora_targets]
 
 
 def freeze_layers(model: Any, base_dtype: torch.dtype, adapted: dict[str, Layer]) -> None:
@@ -224,13 +241,25 @@ class Attached:
         matrices = {matrix for layer in layers for matrix in (layer.lora_A, layer.lora_B)}
         return {name: one for name, one in self.model.named_parameters() if one.requires_grad and one not in matrices}
 
-    def merged_weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """Each weight with its adapter added. One that is held in 4 bits is read again from the base."""
-        packed = hf.in_4_bits(self.model)
+    def _base_weights(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        """One that is held in 4 bits is read again from the base."""
+        packed, weights = hf.in_4_bits(self.model), hf.weights(self.model)
         original = self.model.source.readers(merged=False) if packed else {}
-        for name, weight in hf.weights(self.model).items():
-            weight = nf4.original(original[name], packed[name]) if name in packed else weight
+        for name in names:
+            yield name, nf4.original(original[name], packed[name]) if name in packed else weights[name]
+
+    def merged_weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        for name, weight in self._base_weights(hf.weights(self.model)):
             yield name, merged(self.model, name, weight, dtype)
+
+    def least_dtype(self, wanted: torch.dtype) -> torch.dtype:
+        """`wanted`, or a wider precision if merging would round the adapter away. Every process must call this."""
+        if wanted == torch.float32:
+            return wanted
+        adapted = [f"{path}.weight" for path, layer in self.model.named_modules() if isinstance(layer, LoraLinear)]
+        weights = self._base_weights(adapters.some(adapted))
+        pairs = ((sharding.whole(weight).cpu(), merged(self.model, name, weight)) for name, weight in weights)
+        return adapters.least_dtype(pairs, [wanted, wanted if overflows_float16(self.model.config) else torch.float16])
 
     def save(self, folder: Path | None) -> None:
         """In PEFT's format, which stores the trained token rows whole, not as changes."""

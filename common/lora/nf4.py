@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.console import UserError
+from common.console import UserError, missing
 from common.tensors import Readers
 
 _STATE = ".quant_state.bitsandbytes__"
@@ -18,7 +18,7 @@ def _library() -> Any:
     try:
         import bitsandbytes
     except ImportError as error:
-        raise UserError("4-bit weights need `pip install bitsandbytes`") from error
+        raise missing("nf4", "a model in 4 bits") from error
     return bitsandbytes
 
 

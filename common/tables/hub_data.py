@@ -10,7 +10,7 @@ from typing import Any
 
 from common import files, finding
 from common.cache import cached
-from common.console import UserError, notice, progress
+from common.console import UserError, missing, notice, progress
 from common.finding import as_list
 from common.settings import TextSettings
 
@@ -70,7 +70,7 @@ def _load(name: str, streaming: bool) -> Any:
     try:
         import datasets
     except ImportError as error:
-        raise UserError(f"{name}: a data set by name needs `pip install datasets`") from error
+        raise missing("datasets", f"{name}: a data set by name") from error
     repository, subset, split = _parts(name)
     return datasets.load_dataset(
         os.path.expanduser(repository), subset or None, split=split or None, streaming=streaming
