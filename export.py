@@ -63,7 +63,7 @@ class Settings(BaseSettings):
     # K-quants such as q4_k_m need llama.cpp's llama-quantize; None: f16, or f32 where that would lose a LoRA's change
     quant: _Quant | None = None
     check: bool = False  # put the run's held-out prompts to the file in llama.cpp and to the model, and compare
-    data: str | list[str] | None = None  # with check: other prompts, in any form that eval.py reads
+    data: str | list[str] | None = None  # with check: other rows, or a text file with a prompt on each line
     limit: int | None = None  # with check: ask only the first rows
     max_new_tokens: int = 256  # with check: the most tokens of an answer
 

@@ -5,8 +5,8 @@ data = "examples/support.csv"
 out_dir = "out/support"
 
 batch_size = 8
-lr = 1.5e-4
-retain = 2  # so that it still answers other questions as its base does
+lr = 3e-4
+retain = 0.5  # so that it still answers other questions as its base does
 
 log_every = 10
 eval_every = 20

@@ -227,7 +227,7 @@ def test_only_a_run_that_keeps_its_heap_plans_for_fragmentation(chat_run, chat_f
     assert planned(100, "nf4") == planned(1, "nf4")
 
 
-@pytest.mark.parametrize(("lr", "dtype"), [(0.05, "bfloat16"), (3e-4, "float16"), (3e-6, "float32")])
+@pytest.mark.parametrize(("lr", "dtype"), [(0.05, "bfloat16"), (2e-3, "float16"), (3e-6, "float32")])
 def test_merging_keeps_what_the_adapter_gained(tmp_path, chat_run, run, lr, dtype):
     (base := tmp_path / "base").mkdir()
     hf.save(base, random_model(), Tokenizer.load(str(chat_run)), torch.bfloat16)

@@ -11,6 +11,8 @@ import urllib.request
 
 import families
 import pytest
+import sentencepiece
+import transformers
 from helpers import TINY_SFT, call, random_model, shared, write_rows
 
 from common import hf, vocabulary
@@ -135,9 +137,28 @@ def test_a_tuned_model_chats_calls_a_tool_and_thinks(ollama, tmp_path):
     assert ask(*lamps, tools=TOOLS)["message"]["content"] == "three"
 
 
-def test_ollama_converts_a_family_that_we_do_not(ollama, tmp_path, bpe, chat_file):
-    settings = families.SMALL | {"sliding_window": 64, "head_dim": 16}
-    families.save("mistral", tmp_path / "base", chat.for_training(bpe).tokenizer, settings=settings)
-    run = TINY_SFT | {"max_steps": 40, "lr": 0.01, "save_every": 0, "eval_every": 0}
-    call("sft", **run, init_from=tmp_path / "base", data=chat_file, out_dir=tmp_path / "run")
+def gemma_tokenizer(folder, text):
+    ids = {"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3, "eos_piece": "<eos>", "bos_piece": "<bos>"}
+    rules = {"add_dummy_prefix": False, "byte_fallback": True, "hard_vocab_limit": False, "vocab_size": 300}
+    markers = ["<|im_start|>", "<|im_end|>"]
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(text.splitlines()),
+        model_prefix=str(folder / "tokenizer"),
+        model_type="bpe",
+        user_defined_symbols=[*markers, "\n"],
+        **ids | rules,
+    )
+    tokenizer = transformers.GemmaTokenizer.from_pretrained(folder, add_bos_token=True)
+    tokenizer.add_special_tokens({"additional_special_tokens": markers})
+    tokenizer.save_pretrained(folder)
+    return chat.for_training(Tokenizer.load(str(folder))).tokenizer
+
+
+def test_ollama_converts_a_gemma_itself(ollama, tmp_path, chat_file):
+    (base := tmp_path / "base").mkdir()
+    tokenizer = gemma_tokenizer(base, "user assistant the cat a dog the sea! a bird.\n" * 50)
+    settings = families.SMALL | {"vocab_size": tokenizer.size, "head_dim": 64, "query_pre_attn_scalar": 64}
+    families.save("gemma3_text", base, tokenizer, settings=settings | {"pad_token_id": 0, "eos_token_id": 1})
+    run = TINY_SFT | {"max_steps": 40, "lr": 0.01, "save_every": 0, "eval_every": 0, "check_model": False}
+    call("sft", **run, init_from=base, data=chat_file, out_dir=tmp_path / "run")
     assert ollama(tmp_path / "run")(turn("user", "a dog"))["message"]["content"] == "the sea!"

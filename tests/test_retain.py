@@ -1,15 +1,27 @@
 """`drift` shows how far tuning has moved a model, and `retain` holds it."""
 
+import json
+import shutil
+
 import pytest
 import torch
 import transformers
 from helpers import TINY_SFT, assert_same_curve, call, crash_at, in_turn, last_json, metrics, weights_bytes, write_rows
 
 import sft
+from common import files
 from common.chat import general
 from common.console import UserError
 
 ROWS = [{"prompt": "us" + " sees" * number, "response": "my café owner"} for number in range(10)]
+
+
+@pytest.fixture(scope="module")
+def chat_run(chat_run, tmp_path_factory):
+    """With a context that the general prompts fit."""
+    folder = shutil.copytree(chat_run, tmp_path_factory.mktemp("long") / "run")
+    files.write_json(folder / "config.json", files.read_json(folder / "config.json") | {"max_position_embeddings": 128})
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -40,8 +52,7 @@ def test_drift_is_the_kl_that_transformers_gives(run, chat_run, tmp_path, capsys
         ids = base.generate(**inputs, max_new_tokens=48)
         p, q = (model(ids).logits[0, inputs["input_ids"].size(1) - 1 : -1].log_softmax(-1) for model in (base, tuned))
         divergences += (p.exp() * (p - q)).sum(dim=1).tolist()
-    print(said)
-    assert last_json(capsys)["drift"] == pytest.approx(sum(divergences) / len(divergences), rel=1e-3)
+    assert json.loads(said.splitlines()[-1])["drift"] == pytest.approx(sum(divergences) / len(divergences), rel=1e-3)
     assert "prompt:   a dog\n  base: the sea!" in said
 
 

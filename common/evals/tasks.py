@@ -262,9 +262,9 @@ class Evaluation:
         self._answer(self._rows(), needs_answers=not self.cfg.metrics)
 
     def replies(self) -> None:
-        """For export.py: the model answers rows of any kind, or continues pieces of a text."""
-        if choose(self.cfg.updated(limit=None), self.model) != "text":
-            return self._answer(self._rows(), needs_answers=False)
+        """For export.py: the model answers prompts or rows of any kind, or continues pieces of its held-out text."""
+        if self.cfg.task != "text":
+            return self._answer(list(itertools.islice(bulk.prompt_rows(self.cfg), self.cfg.limit)), False)
         windows = self._windows(min(_PROMPT_TOKENS, self.seq_len // 4))
         indices = range(0, len(windows), math.ceil(len(windows) / (self.cfg.limit or 20)))
         ordinary = ([id for id in ids.tolist() if self.tokenizer.token_bytes[id]] for ids in windows.read(indices))

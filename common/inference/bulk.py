@@ -48,9 +48,13 @@ def check_out(cfg: RowsSettings) -> None:
 
 
 def _rows(cfg: Any) -> Iterator[Row]:
-    """The typed prompts, the rows of tables or, where there are none, the lines of text files."""
     for number, text in enumerate(cfg.typed, start=1):
         yield Row(f"prompt {number}", {"prompt": text} | ({"images": cfg.image} if cfg.image else {}))
+    yield from prompt_rows(cfg)
+
+
+def prompt_rows(cfg: Any) -> Iterator[Row]:
+    """The rows of tables or, where there are none, the lines of text files."""
     names = [] if callable(cfg.data) else finding.as_list(cfg.data)
     paths = finding.files_for(cfg, names, "test").files
     if callable(cfg.data) or any(finding.suffix(path) in finding.TABLES for path in paths):
