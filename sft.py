@@ -94,6 +94,10 @@ def main(cfg: Settings, world: World) -> None:
         model.features = gallery.features(world.device, cfg.cache_dir)
     if is_new_to_chat:  # a base model has learnt never to write the end of a turn, but it knows how a text ends
         tuning.copy_token(model, base.tokenizer.eos_id, chat_format.end_id)
+    retains = bool(cfg.retain) and not is_new_to_chat
+    if retains and vocab_size == base.config.vocab_size:  # Adam would lower every token that the rows do not have
+        model.embedding.weight.requires_grad_(False)
+        model.head.weight.requires_grad_(False)
     teacher = build.load_teacher(plan)
     trained = parallel.wrap(model, cfg.compile, world)  # compiled, then under DDP
     optimizer = make_optimizer(model, cfg, fine_tuning=True)
@@ -101,7 +105,7 @@ def main(cfg: Settings, world: World) -> None:
 
     with Run("sft", plan, model, optimizer, scaler) as run:
         run.baseline(lambda: validate(plan, model, data))
-        general = Retention(model, chat_format, plan) if cfg.retain and not (is_new_to_chat or run.finished) else None
+        general = Retention(model, chat_format, plan) if retains and not run.finished else None
         for step in run.steps():
             optimizer.set_lr(lr_factor(step, run.total_steps, cfg))
             batches = objective.weigh(data.batches(run.take(cfg.batch_size), plan), token_weights)

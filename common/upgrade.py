@@ -59,7 +59,8 @@ def _changed_defaults(cfg: Any, begun: dict[str, Any]) -> set[str]:
     names = {"system"} - cfg.given  # config/support.py had one
     names |= {"retain"} - cfg.flags
     length = {"max_steps", "epochs", "max_minutes", "min_steps"}
-    if "projector_only" in begun and not length & cfg.given:  # sft.py had no least number of steps
+    chosen = cfg.flags if getattr(cfg, "retain", 0) else cfg.given  # config/support.py has a length now
+    if "projector_only" in begun and not length & chosen:  # sft.py had no least number of steps
         names |= length
     if begun.get("warmup_steps") and getattr(cfg, "warmup_ratio", None) and "warmup_ratio" not in cfg.flags:
         names |= {"warmup_steps", "warmup_ratio"}  # config/laptop.py and config/minimind.py counted steps

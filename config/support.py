@@ -6,7 +6,8 @@ out_dir = "out/support"
 
 batch_size = 8
 lr = 3e-4
-retain = 0.5  # so that it still answers other questions as its base does
+min_steps = 90
+retain = 1  # so that it still answers other questions as its base does
 
 log_every = 10
 eval_every = 20

@@ -71,6 +71,17 @@ class Optimizer:
 MANUAL = dict(_from_manual())
 MANUAL["A second head"] = MANUAL["A second head"]._replace(slower={"prefix sharing"})
 OTHERS = {
+    "an attention gate": Edit(
+        "model.py",
+        [
+            after(O_PROJ, "        self.gate = Linear(config.dim, config.n_head)\n"),
+            after(ATTEND, "        y = y * self.gate(x).sigmoid()[..., None]\n"),
+        ],
+    ),
+    "a growing batch": Edit(
+        "pretrain.py",
+        [("batch_size_at(step, run.total_steps, cfg))", "cfg.batch_size // 2 if step <= 5 else cfg.batch_size)")],
+    ),
     "a cap in the loss": Edit(
         "model.py",
         [

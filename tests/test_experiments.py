@@ -93,7 +93,7 @@ def test_seeds_are_one_experiment(base_run, tmp_path, capsys, monkeypatch):
 def test_the_noise_test_meets_students_table(t, size):
     values = np.arange(float(size))
     gap = t * np.sqrt(2 * values.var(ddof=1) / size)
-    assert comparison.welch(list(values), list(values + gap)).p == pytest.approx(0.05, abs=1e-4)
+    assert comparison.t_test(list(values), list(values + gap), False).p == pytest.approx(0.05, abs=1e-4)
 
 
 @pytest.mark.parametrize("full_layers", [[], [0], [1]])

@@ -115,7 +115,8 @@ def test_what_llama_cpp_cannot_run_is_refused_and_leaves_no_file(tmp_path, bpe):
 
 
 def test_a_template_that_ollama_cannot_have_is_left_out(bpe, capsys):
-    folded = "{% for m in messages %}{% if m.role == 'user' %}[INST] {% if loop.last and messages[0].role == 'system' %}<<{{ messages[0].content }}>>"
+    folded = "{% for m in messages %}{% if m.role == 'user' %}[INST] "
+    folded += "{% if loop.last and messages[0].role == 'system' %}<<{{ messages[0].content }}>>"
     folded += "{% endif %}{{ m.content }}[/INST]{% elif m.role == 'assistant' %}{{ m.content }}<|endoftext|>{% endif %}"
     tokenizer = Tokenizer(bpe.backend, bpe.config | {"chat_template": folded + "{% endfor %}"}, "folded")
     assert "TEMPLATE" not in ollama.modelfile("a.gguf", tokenizer, 64) and "no TEMPLATE" in capsys.readouterr().err

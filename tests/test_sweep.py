@@ -21,9 +21,12 @@ RUN = TINY_RUN | {"max_steps": 30, "eval_every": 0, "save_every": 0, "log_every"
 def test_the_test_of_significance_is_scipys():
     random = np.random.RandomState(0)
     for size in (2, 3, 8):
-        first, second = random.normal(1, 1, size), random.normal(0, 3, size + 1)
-        ours, theirs = comparison.welch(first, second), scipy.stats.ttest_ind(first, second, equal_var=False)
-        assert [ours.p, *ours.interval] == pytest.approx([theirs.pvalue, *theirs.confidence_interval()], rel=2e-3)
+        first, second = random.normal(1, 1, size), random.normal(0, 3, size)
+        tests = scipy.stats.ttest_ind(first, second, equal_var=False), scipy.stats.ttest_rel(first, second)
+        for is_paired, theirs in enumerate(tests):
+            ours = comparison.t_test(first, second, is_paired)
+            expected = [theirs.pvalue, *theirs.confidence_interval(0.96)]
+            assert [ours.p, *ours.interval] == pytest.approx(expected, rel=2e-3)
 
 
 class Simulated:
@@ -33,10 +36,11 @@ class Simulated:
         self.scores, self.name, self.settings = random.normal(mean, 1, 6), "", {}
 
     def runs(self, seeds):
-        return [comparison.Curves("", [{"step": 1, "val_loss": self.scores[seed]}], {"data": ""}) for seed in seeds]
+        rows = ([{"step": 1, "val_loss": self.scores[seed]}] for seed in seeds)
+        return [comparison.Curves("", one, {"data": "", "seed": seed}) for one, seed in zip(rows, seeds, strict=True)]
 
 
-@pytest.mark.parametrize(("gain", "low", "high"), [(0, 0, 0.05), (5, 0.9, 1)])
+@pytest.mark.parametrize(("gain", "low", "high"), [(0, 0, 0.05), (10, 0.9, 1)])
 def test_equal_sides_are_seldom_called_different_though_one_chooses_among_more_rates(monkeypatch, gain, low, high):
     random, verdicts = np.random.RandomState(0), []
     monkeypatch.setattr(sweeps, "say", lambda text: None)
@@ -84,7 +88,7 @@ def test_an_edit_is_judged_against_a_revision_and_the_checkout_stays_as_it_is(te
     edited = edited.replace("return self.norm(x), routings", "return self.norm(x) * self.config.gain, routings")
     (checkout / "model.py").write_text(edited, encoding="utf-8")
 
-    words = ["pretrain.py", *flags(**RUN, data=text_file, gain=0.001), "--against=HEAD", "--seeds=2", "--out_dir=out"]
+    words = ["pretrain.py", *flags(**RUN, data=text_file, gain=0.001), "--against=HEAD", "--seeds=3", "--out_dir=out"]
     said = subprocess.check_output([sys.executable, "sweep.py", *words], cwd=checkout, text=True)
     result = json.loads(said.splitlines()[-1])
     assert result["verdict"] == "worse" and 0 < result["interval"][0] < result["difference"] < result["interval"][1]

@@ -28,7 +28,7 @@ from model import Measure
 
 _AT_ONCE = 32  # prompts that are answered together
 _REPLY_TOKENS, _TOP = 16, 64  # for `retain`. Many short replies hold a model better than a few long ones
-_SHARE = 0.4  # of a step's tokens, that are added in general rows
+_SHARE = 0.55  # of a step's tokens, that are added in general rows
 
 
 class Reply(NamedTuple):

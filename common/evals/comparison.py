@@ -16,7 +16,7 @@ from common.tables.records import read_rows
 AXES = ("step", "tokens", "seconds")
 COSTS = (*AXES, "parameters", "flops")
 MAIN = ("data", "init_from", "vocab_size", "dim", "n_layer", "seq_len", "batch_size", "optimizer", "schedule")
-SIGNIFICANT = 0.05
+SIGNIFICANT = 0.04  # under 5%, to leave room for scores that are not normally distributed
 _ABSENT = "-"
 _SPEEDS = ("tokens_per_second", "mfu")  # the last few steps of a run say little about these
 
@@ -95,7 +95,7 @@ def band(group: list[Curves], x: str, figure: str) -> tuple[np.ndarray, np.ndarr
 
 class Difference(NamedTuple):
     mean: float
-    interval: list[float]  # of 95%
+    interval: list[float]  # of 96%
     p: float  # how often seeds alone would set two means this far apart
     seeds_needed: int  # on each side, to show a difference of this size four times in five
 
@@ -104,20 +104,25 @@ class Difference(NamedTuple):
         return self.p < SIGNIFICANT
 
 
-def welch(first: Sequence[float], second: Sequence[float]) -> Difference:
-    """Welch's t-test, two-sided, of the first mean less the second."""
+def t_test(first: Sequence[float], second: Sequence[float], is_paired: bool) -> Difference:
+    """Of the first mean less the second, two-sided. It is Welch's, unless the two have the same seeds in turn.
+
+    A seed moves both sides alike, through the first weights and the order of the data, and pairing takes that out.
+    """
     variances = [statistics.variance(values) / len(values) for values in (first, second)]
     gap, error = statistics.fmean(first) - statistics.fmean(second), math.sqrt(sum(variances))
-    if not error:
+    if not error or list(first) == list(second):
         return Difference(gap, [gap, gap], float(gap == 0), 0)
     freedom = error**4 / (variances[0] ** 2 / (len(first) - 1) + variances[1] ** 2 / (len(second) - 1))
+    if is_paired and (deviation := np.subtract(first, second).std(ddof=1)) > 1e-9 * error:  # coarse scores may tie
+        error, freedom = float(deviation) / math.sqrt(len(first)), len(first) - 1
     # With t = sqrt(freedom) * tan(angle), Student's density is in proportion to cos(angle) ** (freedom - 1).
     angles = (np.arange(10**4) + 0.5) * math.pi / 2 / 10**4
     density = np.cos(angles) ** (freedom - 1)
     within = (density.cumsum() - density / 2) / density.sum()
     gaps = error * math.sqrt(freedom) * np.tan(angles)
     p, radius = 1 - float(np.interp(abs(gap), gaps, within, left=0)), float(np.interp(1 - SIGNIFICANT, within, gaps))
-    needed = math.ceil(len(first) * (2.8 * error / gap) ** 2) + 1 if gap else 0  # 2.8 is 1.96 + 0.84
+    needed = math.ceil(len(first) * (2.9 * error / gap) ** 2) + 2 if gap else 0  # 2.9 is 2.05 + 0.84
     return Difference(gap, [gap - radius, gap + radius], p, needed)
 
 
@@ -144,13 +149,20 @@ def _mean_and_spread(values: list[float]) -> Any:
     return f"{_cell(statistics.fmean(values))} ± {_cell(deviation)}"
 
 
-def verdict(values: list[float], baseline: list[float]) -> str:
+def compared(group: list[Curves], baseline: list[Curves], figure: str) -> Difference:
+    sides = [sorted(side, key=lambda run: run.settings["seed"]) for side in (group, baseline)]
+    ours, theirs = ([run.settings["seed"] for run in side if finals([run], figure)] for side in sides)
+    return t_test(finals(sides[0], figure), finals(sides[1], figure), is_paired=ours == theirs)
+
+
+def verdict(group: list[Curves], first: list[Curves], figure: str) -> str:
+    values, baseline = finals(group, figure), finals(first, figure)
     if not values or not baseline:
         return ""
     difference = f"{statistics.fmean(values) - statistics.fmean(baseline):+.3g}"
     if min(len(values), len(baseline)) < 2:
         return f"{difference}, too few seeds to judge"
-    found = welch(values, baseline)
+    found = compared(group, first, figure)
     return f"{difference}, {'exceeds' if found.is_significant else 'within'} the noise (p = {found.p:.2g})"
 
 
@@ -183,7 +195,7 @@ def table(runs: list[Curves], figures: list[str]) -> str:
     for figure in figures:
         rows += figure_rows(groups, [figure])
         if figure.startswith("val_") and others and len(groups) < len(runs):
-            verdicts = (verdict(finals(group, figure), finals(first, figure)) for group in others)
+            verdicts = (verdict(group, first, figure) for group in others)
             rows.append([f"{figure} against the first", "", *verdicts])
     return markdown([["", *map(name_of, groups)], *rows])
 

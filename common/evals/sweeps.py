@@ -162,6 +162,7 @@ def _draw(points: list[Point], groups: list[list[Curves]], metric: str, grid: Gr
         panel.set_xticks([], minor=True)
     if len(lines) > 1:
         panel.legend()
+    panel.margins(x=0.15)
     panel.grid(alpha=0.3)
     with manifest.new_file(path) as draft:
         picture.savefig(draft, dpi=110)
@@ -194,14 +195,15 @@ def verdict(edit: Point, base: Point, seeds: range, metric: str) -> dict[str, An
     if len({run.settings["data"] for run in ours + theirs}) > 1:
         raise UserError("the two sides trained on different data, so their scores cannot be compared. Give --data")
 
-    found = comparison.welch(finals(ours, metric), finals(theirs, metric))
+    found = comparison.compared(ours, theirs, metric)
     result |= {"difference": found.mean, "interval": found.interval, "p": found.p, "seeds_needed": None}
-    say(f"{metric}: {found.mean:+.4f}, with a 95% interval of {found.interval[0]:+.4f} to {found.interval[1]:+.4f}")
+    say(f"{metric}: {found.mean:+.4f}, with a 96% interval of {found.interval[0]:+.4f} to {found.interval[1]:+.4f}")
     for name in ("seconds", "tokens", "parameters"):
         mine, other = _mean(ours, name), _mean(theirs, name)
         result[f"{name}_ratio"] = mine / other if mine and other else None
-    costs = {name.removesuffix("_ratio"): ratio for name, ratio in result.items() if name.endswith("_ratio") and ratio}
-    say(", ".join(f"{name}: {ratio - 1:+.1%}" for name, ratio in costs.items()))
+        if mine and other and mine != other:
+            doubt = "" if comparison.compared(ours, theirs, name).is_significant else ", within the noise"
+            say(f"{name}: {mine / other - 1:+.2%}{doubt}")
     advice = ""
     if found.is_significant:
         result["verdict"] = "better" if _sign(metric) * found.mean > 0 else "worse"
