@@ -40,7 +40,7 @@ class Settings(TuneSettings, ObjectiveSettings, VisionSettings, TemplateSettings
     # lengthen a run in epochs to this many steps; None: 60 in sft.py, unless you give the length
     min_steps: int | None = None  # type: ignore[assignment]
     dropout: float = 0.0  # dropout on the embedding and on each layer's output
-    retain: float = 0.0  # how strongly to hold a chat model to its base on general prompts; 0: not at all
+    retain: float = 0.0  # how strongly to hold a chat model to its base on general prompts, such as 0.1; 0: not at all
     preview: int = 0  # print this many examples, with the trained tokens in [[ ]], and exit
     projector_only: bool = False  # with a vision_tower: freeze the language model
 

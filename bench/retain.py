@@ -30,7 +30,7 @@ from common.parallel import World
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 METHODS = [
     "--retain=0",
-    "--retain=1",
+    "--retain=0.1",
     "--retain=0 --lr=1e-4",
     "--retain=0 --epochs=3",
     "--retain=0 --lora_rank=16 --lr=1e-3",

@@ -57,10 +57,9 @@ def as_begun(cfg: Any) -> Any:
 def _changed_defaults(cfg: Any, begun: dict[str, Any]) -> set[str]:
     """The settings that a default or a recipe gave other values in format 2, unless this command chooses them."""
     names = {"system"} - cfg.given  # config/support.py had one
-    names |= {"retain"} - cfg.flags
+    names |= {"retain"} - cfg.flags  # and it had none of this
     length = {"max_steps", "epochs", "max_minutes", "min_steps"}
-    chosen = cfg.flags if getattr(cfg, "retain", 0) else cfg.given  # config/support.py has a length now
-    if "projector_only" in begun and not length & chosen:  # sft.py had no least number of steps
+    if "projector_only" in begun and not length & cfg.given:  # sft.py had no least number of steps
         names |= length
     if begun.get("warmup_steps") and getattr(cfg, "warmup_ratio", None) and "warmup_ratio" not in cfg.flags:
         names |= {"warmup_steps", "warmup_ratio"}  # config/laptop.py and config/minimind.py counted steps

@@ -6,8 +6,7 @@ out_dir = "out/support"
 
 batch_size = 8
 lr = 3e-4
-min_steps = 90
-retain = 1  # so that it still answers other questions as its base does
+retain = 0.1  # so that it still answers other questions as its base does
 
 log_every = 10
 eval_every = 20

@@ -55,7 +55,7 @@ def test_every_stage_honours_an_edit(tmp_path, text_file, chat_file, pair_file, 
     assert edited[-1]["val_loss"] < edited[3]["val_loss"]
 
 
-@pytest.mark.parametrize("name", ["A sliding window", "An attention gate", "A z-loss", "A second head"])
+@pytest.mark.parametrize("name", ["A sliding window", "Exclusive attention", "A z-loss", "A second head"])
 def test_a_common_edit_is_short(name):
     assert sum(len(set(new.splitlines()) - set(old.splitlines())) for old, new in MANUAL[name].changes) <= 10
 
