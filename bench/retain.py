@@ -3,7 +3,7 @@
     python bench/retain.py examples/support.csv
 
 Each run is scored on its held-out rows, by its drift, and on plain questions of fact that a language model wrote.
-A run without `retain` is also scored with its weights averaged with the base's.
+A run without `retain` is also scored with its weights averaged with the base's. Further flags go to sft.py.
 """
 
 import argparse
@@ -28,13 +28,7 @@ from common.inference.answers import Answerer, ModelSettings, asking
 from common.parallel import World
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-METHODS = [
-    "--retain=0",
-    "--retain=0.1",
-    "--retain=0 --lr=1e-4",
-    "--retain=0 --epochs=3",
-    "--retain=0 --lora_rank=16 --lr=1e-3",
-]
+METHODS = ["retain=0", "retain=0.1", "retain=0,lr=1e-4", "retain=0,epochs=3", "retain=0,lora_rank=16,lr=1e-3"]
 AVERAGES = (0.75, 0.5)  # the tuned model's shares
 FACTS = {
     **{f"What is the capital of {land}?": city for land, city in [("France", "Paris"), ("Japan", "Tokyo")]},
@@ -104,11 +98,11 @@ def train(*flags: str) -> str:
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("data", type=Path, help="a table with the columns question and answer")
     parser.add_argument("--methods", nargs="+", default=METHODS)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    args = parser.parse_args()
+    args, more = parser.parse_known_args()
     torch.set_num_threads(1)
     base = opened(BASE)
     replies = drift.base_replies(base, general.MEASURED)
@@ -117,7 +111,7 @@ def main() -> None:
         for method in args.methods:
             with tempfile.TemporaryDirectory() as out:
                 flags = [f"--data={args.data.resolve()}", f"--out_dir={out}", f"--seed={seed}", "--threads=1"]
-                costs = train(*flags, "--eval_every=0", *method.split())
+                costs = train(*flags, *more, "--eval_every=0", *(f"--{one}" for one in method.split(",")))
                 rows = list(map(json.loads, Path(out, "held-out.jsonl").read_text(encoding="utf-8").splitlines()))
                 lm = opened(out)
             print(f"seed {seed}, {method}: {scores(lm, rows, replies)}, {costs}", flush=True)
