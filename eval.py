@@ -123,7 +123,7 @@ def score(cfg: Settings, world: World) -> dict[str, Any]:
     check_out(cfg)  # the data may now be the run's own
     found = compare(base, cfg, world, kind) if base else evaluate(cfg.init_from, cfg, world, kind)
     if "job" in found.scores and not base:
-        say(report.table({"score": found}))
+        say(report.table({"model": found}))
     if cfg.out and world.is_main:
         with manifest.new_file(Path(cfg.out).expanduser()) as draft:
             files.write_rows(draft, found.rows)

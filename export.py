@@ -22,7 +22,7 @@ from torch import Tensor
 from common import cli, files, hf, hf_config, manifest, parallel, tensors
 from common.chat import chat
 from common.cli import launch
-from common.console import UserError, missing, notice, progress, say
+from common.console import UserError, missing, progress, say
 from common.edits import reference
 from common.evals import held_out
 from common.export import check, llama_cpp, ollama
@@ -139,11 +139,9 @@ def describe_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int, kinds
     writer.add_bos_token_id(tokenizer.vocab.get(tokenizer.named_token("bos_token") or "", tokenizer.eos_id))
 
     chat_format = chat.of_model(tokenizer)
-    reading = llama_cpp.best_reading(tokenizer, chat_format, whole_words=kind == "llama-bpe")
-    writer.add_add_bos_token(reading.adds_start)
-    writer.add_add_space_prefix(reading.adds_space)
-    for difference in reading.differences:
-        notice(f"warning: {difference}")
+    adds_start, adds_space = llama_cpp.additions(tokenizer, chat_format)
+    writer.add_add_bos_token(adds_start)
+    writer.add_add_space_prefix(adds_space and kind == "sentencepiece")
     stops = [chat_format.end_id] if chat_format else []
     stops += sorted(tokenizer.stop_ids - {tokenizer.eos_id, *stops})
     if len(stops) > len(_STOP_ROLES):

@@ -42,6 +42,9 @@ def parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
     names = {re.sub("=.*", "", word).lstrip("-") for word in [*args.vary, *rest]}
     if taken := names & {"seed", "out_dir", "overwrite", "dry_run", "preview"}:
         raise UserError(f"{min(taken)} is not for the runs of a sweep, which sets --seeds and --out_dir for them")
+    fixed = {re.sub("=.*", "", word) for word in rest}
+    if both := [name for name in grid_of(args.vary) if f"--{name}" in fixed]:
+        raise UserError(f"{both[0]} is both varied and fixed. Leave out --{both[0]}")
     return args, rest
 
 
@@ -96,6 +99,9 @@ def run_all(points: list[Point], seeds: range, jobs: int | None) -> None:
         futures = [pool.submit(run, *job) for job in waiting]
         for future in progress("sweep", len(futures), iterable=futures, unit="run"):
             notice(future.result())
+    except KeyboardInterrupt:
+        notice("stopping: the runs under way are saved, and the same command goes on")
+        raise
     finally:  # each run saves when it is told to stop
         pool.shutdown(wait=False, cancel_futures=True)
         for process in processes:
@@ -133,12 +139,15 @@ def main(words: list[str]) -> None:
         result = sweeps.report(sides, best, seeds, metric, grid, out_dir)
         if args.against:
             if (fresh := sweeps.fresh(seeds, sides)) != seeds:
+                notice("new seeds now compare each side's best point")
                 seeds = fresh
                 run_all(best, seeds, args.jobs)
             result |= sweeps.verdict(best[1], best[0], seeds, metric)
-        sweeps.write_csv(out_dir / "sweep.csv", every, range(seeds.stop), metric)
+        sweeps.write_csv(out_dir / "sweep.csv", every, range(seeds.stop), metric, args.seeds)
     say(f"wrote {out_dir / 'sweep.csv'} and {out_dir / 'sweep.png'}")
     say(json.dumps(result))
+    if args.against and (failures := sweeps.failures(best, seeds)):
+        raise UserError(f"there is no verdict, since {failures[0]}")
 
 
 if __name__ == "__main__":

@@ -123,13 +123,11 @@ def test_a_template_that_ollama_cannot_have_is_left_out(bpe, capsys):
 
 
 @pytest.mark.parametrize("scheme", ["first", "always"])
-def test_llama_cpp_reads_a_chat_prompt_as_it_was_trained(tmp_path, text_file, scheme, capsys):
+def test_llama_cpp_reads_a_chat_prompt_as_it_was_trained(tmp_path, text_file, scheme):
     base = sentencepiece(text_file.read_text(encoding="utf-8"))
     base.backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     chat_format = chat.for_training(base)
     _, path = exported(tmp_path, chat_format.tokenizer)
-    warnings = capsys.readouterr().err
-    assert "a chat prompt" not in warnings and ("plain text" in warnings) == (scheme == "first")
     messages = [{"role": "user", "content": "the cat"}]
     with llama_server(path) as post:
         prompt = post("apply-template", messages=messages)["prompt"]

@@ -93,3 +93,7 @@ def test_an_edit_is_judged_against_a_revision_and_the_checkout_stays_as_it_is(te
     result = json.loads(said.splitlines()[-1])
     assert result["verdict"] == "worse" and 0 < result["interval"][0] < result["difference"] < result["interval"][1]
     assert result["parameters_ratio"] == 1 and (checkout / "model.py").read_text(encoding="utf-8") == edited
+
+    (checkout / "model.py").write_text(edited.replace("self.config.gain", "self.config.gian"), encoding="utf-8")
+    result = subprocess.run([sys.executable, "sweep.py", *words, "--seeds=2"], cwd=checkout, capture_output=True)
+    assert result.returncode == 2 and b"no verdict, since edit failed with AttributeError" in result.stderr

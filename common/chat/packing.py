@@ -107,6 +107,14 @@ def lay_out(examples: Sequence[Sequence[Tokens]], cfg: PackSettings, world: Worl
         yield pack(rows, world, packs, shares)._replace(examples=piece)
 
 
+def lay_out_chosen(
+    examples: Sequence[Sequence[Tokens]], chosen: Sequence[int], cfg: PackSettings, world: World
+) -> list[Batch]:
+    """As `lay_out`, for some of the examples, which keep their numbers."""
+    batches = lay_out([examples[index] for index in chosen], cfg, world)
+    return [batch._replace(examples=[chosen[place] for place in batch.examples]) for batch in batches]
+
+
 def measure_all(
     model: nn.Module, examples: Sequence[Sequence[Tokens]], measure: Measure, cfg: PackSettings, world: World
 ) -> list[Tensor]:

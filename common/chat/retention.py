@@ -19,7 +19,7 @@ from common.build import Plan
 from common.chat import general
 from common.chat.chat import Chat
 from common.chat.conversations import Conversation, user_turn
-from common.chat.packing import PackSettings, Tokens, lay_out, measure_all
+from common.chat.packing import PackSettings, Tokens, lay_out_chosen, measure_all
 from common.console import UserError
 from common.parallel import World, evaluating
 from common.sampling import complete
@@ -97,8 +97,7 @@ class Rows:
         self.examples = [sequence(prompt, one.ids) for prompt, one in zip(prompts, replies, strict=True)]
 
     def batches(self, numbers: Sequence[int]) -> list[Batch]:
-        batches = lay_out([self.examples[number] for number in numbers], self.cfg, self.world)
-        return [batch._replace(examples=[numbers[index] for index in batch.examples]) for batch in batches]
+        return lay_out_chosen(self.examples, numbers, self.cfg, self.world)
 
     def kl(self, batch: Batch) -> Measure:
         tops = [self.replies[number].top for number in batch.examples]

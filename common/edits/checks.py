@@ -16,6 +16,7 @@ from common.parallel import World
 from model import ModelConfig
 
 SHORT, LONG = 24, 1024  # tokens. Outside training, the search for a leak goes up to the second
+SHALLOW = 4  # blocks
 
 
 def check(config: ModelConfig, world: World, trains_on: int) -> None:
@@ -28,7 +29,10 @@ def check(config: ModelConfig, world: World, trains_on: int) -> None:
         torch.manual_seed(1)
         loaded = dict(_outside_state_dict(stand_in.at_random(model.config)))
         # Rounding can change a router's choice, and so look like a leak, but hardly with two different texts.
-        leak = _leak(model, length, seed=0) and _leak(model, length, seed=1)
+        trials = [(model, length)]
+        if narrow.n_layer > SHALLOW:  # a long text through all blocks would take minutes
+            trials = [(model, min(length, SHORT)), (stand_in.at_random(replace(model.config, n_layer=SHALLOW)), length)]
+        leak = next(filter(None, (_leak(*trial, seed=0) and _leak(*trial, seed=1) for trial in trials)), None)
         return leak, _idle(model.train()), _unsaved(model, loaded)
 
     leak, idle, unsaved = stand_in.on_narrowed(findings, config)

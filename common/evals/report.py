@@ -13,7 +13,8 @@ from common.console import excerpt
 
 _SHOWN_ROWS, _COLUMN = 5, 48
 _LEGEND = """± is one standard error. A difference of less than two of them may be chance.
-An accuracy comes with its 95% interval, and the number of rows that it is taken over."""
+An accuracy comes with its 95% interval, and the number of rows that it is taken over.
+Where all rows agree, its error is the one that a single dissenting row would give."""
 
 
 @dataclass
@@ -72,7 +73,7 @@ def table(sides: dict[str, Report], same_tokens: bool = True) -> str:
             rows.append([name, *cells, *(_difference(last, other, name, same_tokens) for other in others)])
     lines = [f"| {' | '.join(row)} |" for row in rows] + ["", _LEGEND]
     for expected, written, count in last.scores.get("confusions", []):
-        lines.append(f"confused: {count:,} x {excerpt(written)} in place of {excerpt(expected)}")
+        lines.append(f"{[*sides][-1]}: {count:,} x {excerpt(written)} in place of {excerpt(expected)}")
     return "\n".join(lines)
 
 

@@ -52,8 +52,11 @@ class Point(NamedTuple):
             size = files.read_json(folder / "config.json").get("vocab_size") if (folder / "config.json").exists() else 0
             losses = finals([comparison.read_run(str(folder))], "val_loss")
             return DIVERGED if size and losses and losses[0] > 1.05 * math.log(size) else FINISHED
+        return DIVERGED if "is no longer finite" in self.last_words(seed) else FAILED
+
+    def last_words(self, seed: int) -> str:
         said = self.log(seed).read_text(encoding="utf-8", errors="replace") if self.log(seed).exists() else ""
-        return DIVERGED if "is no longer finite" in said else FAILED
+        return said.strip().rpartition("\n")[2]
 
     def is_done(self, seed: int) -> bool:
         """A failed run is tried again, since the cause may have passed."""
@@ -66,13 +69,17 @@ class Point(NamedTuple):
 def metric_of(points: list[Point], seeds: range, given: str | None) -> str:
     runs = [run for point in points for run in point.runs(seeds)]
     if not runs:
-        said = points[0].log(0).read_text(encoding="utf-8", errors="replace").strip().splitlines()[-1:]
-        raise UserError(f"no run finished well. {points[0].log(0)} ends with: {''.join(said)}")
+        raise UserError(f"no run finished well. {points[0].log(0)} ends with: {points[0].last_words(0)}")
     logged = [name for name in runs[0].rows[-1] if all(run.rows[-1].get(name) is not None for run in runs)]
     if not (metric := next((name for name in ([given] if given else _METRICS) if name in logged), None)):
         raise UserError(f"the runs end without {given or 'a validation'}. Give --metric, from {', '.join(logged)}")
     tokenizers = {files.file_digest(path) for run in runs for path in Path(run.name).glob("tokenizer.json")}
     return "val_bpb" if not given and metric == "val_loss" and len(tokenizers) > 1 and "val_bpb" in logged else metric
+
+
+def failures(points: list[Point], seeds: range) -> list[str]:
+    failed = {point.name: (point, seed) for point in points for seed in seeds if point.status(seed) == FAILED}
+    return [f"{point.name} failed with {point.last_words(seed)} ({point.log(seed)})" for point, seed in failed.values()]
 
 
 def _sign(metric: str) -> int:
@@ -119,10 +126,9 @@ def report(
     columns.append(["runs", *(", ".join(f"{n} {status}" for status, n in count.items()) for count in counts)])
     columns += comparison.figure_rows(groups, [metric, *COSTS[1:]])
     say(comparison.markdown(list(zip(*columns, strict=True))))
-    for point in points:
-        if failed := [seed for seed in seeds if point.status(seed) == FAILED]:
-            say(f"{point.name} failed: see {point.log(failed[0])}")
-    for point in best if grid else []:
+    for failure in failures(points, seeds):
+        say(failure)
+    for point in (point for point in best if point.settings):
         edges = ", ".join(_edges(point, grid))
         say(f"best: {point.name}" + (f". That is at the edge of the grid in {edges}: widen it" if edges else ""))
     _draw(points, groups, metric, grid, out_dir / "sweep.png")
@@ -168,15 +174,15 @@ def _draw(points: list[Point], groups: list[list[Curves]], metric: str, grid: Gr
         picture.savefig(draft, dpi=110)
 
 
-def write_csv(path: Path, points: list[Point], seeds: range, metric: str) -> None:
-    """A line for each run."""
+def write_csv(path: Path, points: list[Point], seeds: range, metric: str, grid_seeds: int) -> None:
+    """A line for each run. The seeds after the grid's are the verdict's, and only the best points have them."""
     rows = []
     for point, seed in ((point, seed) for point in points for seed in seeds if point.log(seed).exists()):
         figures = {name: _mean(point.runs(range(seed, seed + 1)), name) for name in (metric, *COSTS)}
         texts = {"side": point.tree.name, **point.settings, "folder": str(point.folder(seed))}
         # A spreadsheet would take these for formulas.
         texts = {name: re.sub(r"^(?=[=@]|[+-]\D)", "'", text) for name, text in texts.items()}
-        rows.append(texts | {"seed": seed, "status": point.status(seed)} | figures)
+        rows.append(texts | {"seed": seed, "in_grid": seed < grid_seeds, "status": point.status(seed)} | figures)
     with manifest.new_file(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         writer = csv.DictWriter(file, list(rows[-1]))
         writer.writeheader()
@@ -211,6 +217,6 @@ def verdict(edit: Point, base: Point, seeds: range, metric: str) -> dict[str, An
         result["seeds_needed"] = max(len(seeds) + 1, found.seeds_needed)
         advice = f". If the difference is real, about {result['seeds_needed']:,} seeds would show it"
     else:
-        advice = ". Both sides give the same scores"
+        advice = ". Both sides give the same scores, so the edit has no effect with these settings"
     say(f"verdict: {result['verdict']}{advice}")
     return result

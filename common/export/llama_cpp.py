@@ -1,94 +1,26 @@
-"""How llama.cpp reads a prompt: which of its options give the ids that were trained, and where none do."""
+"""How llama.cpp must read a prompt to get the ids that were trained. `export.py --check` shows whether it does."""
 
-import json
 import os
 import re
-from contextlib import suppress
-from typing import NamedTuple
-
-import tokenizers
-from tokenizers import normalizers
 
 from common.chat import chat, default_system
-from common.chat.conversations import Conversation
-from common.console import UserError
+from common.chat.conversations import Conversation, user_turn
 from common.tokenizer import Tokenizer
 
-_TEXTS = {"plain text": "Hello, it's 12345.\nA  b", "text that is not in Unicode's NFC": "cafe\u0301"}
-_TURNS = [("user", "Hello, it's 12345."), ("assistant", "Yes."), ("user", "And now?")]
+_ASKING = Conversation([user_turn("Hello")])
 
 
-class Reading(NamedTuple):
-    adds_start: bool  # the start token goes before every prompt
-    adds_space: bool  # SentencePiece only: a space goes before the text, and after every added token
-    differences: list[str]  # from the ids that the model was trained on
+def additions(tokenizer: Tokenizer, chat_format: chat.Chat | None) -> tuple[bool, bool]:
+    """Whether a prompt gets the start token, and whether SentencePiece puts a space before a text that has none.
 
-
-class _Probe(NamedTuple):
-    name: str
-    text: str
-    ids: list[int]  # as in training
-
-
-def best_reading(tokenizer: Tokenizer, chat_format: chat.Chat | None, whole_words: bool) -> Reading:
-    """The options that best reproduce the trained ids. One choice serves all prompts, so chat prompts take priority.
-
-    `whole_words` says that llama.cpp takes a word which is in the vocabulary without merging up to it.
+    llama.cpp has one answer for the start of a text and for what follows a special token, so a chat's prompt decides.
     """
-    probes = _chat_probes(chat_format) if chat_format else []
-    probes += [_Probe(name, text, tokenizer.prefix + tokenizer.encode(text)) for name, text in _TEXTS.items()]
-    adds_start = bool(tokenizer.prefix) and probes[0].ids[:1] == tokenizer.prefix
-    start = tokenizer.prefix if adds_start else []
-
-    def read(adds_space: bool) -> list[list[int]]:
-        theirs = _imitation(tokenizer, adds_space, whole_words)
-        texts = (probe.text.removeprefix(tokenizer.decode(start)) for probe in probes)  # llama-server never doubles it
-        return [start + theirs.encode(text, add_special_tokens=False).ids for text in texts]
-
-    is_sentencepiece = getattr(tokenizer.backend.model, "byte_fallback", False)
-    choices = [True, False] if is_sentencepiece else [False]
-    results = {space: read(space) for space in choices}
-
-    def mismatches(space: bool) -> list[bool]:
-        return [probe.ids != ids for probe, ids in zip(probes, results[space], strict=True)]
-
-    adds_space = min(results, key=mismatches)
-
-    found: dict[str, str] = {}
-    for probe, ids in zip(probes, results[adds_space], strict=True):
-        if ids != probe.ids:
-            found.setdefault(probe.name, difference(tokenizer, probe.name, probe.ids, ids))
-    return Reading(adds_start, adds_space, list(found.values()))
-
-
-def _conversation(turns: list[tuple[str, str]]) -> Conversation:
-    return Conversation([{"role": role, "content": content} for role, content in turns])
-
-
-def _chat_probes(chat_format: chat.Chat) -> list[_Probe]:
-    probes = []
-    for turns in (_TURNS[:1], _TURNS, [("system", "Be brief."), *_TURNS]):
-        with suppress(UserError):  # a template may refuse a system turn
-            pieces = chat_format.template.render(chat_format.with_system(_conversation(turns)), True)
-            text = "".join(piece for _, piece in pieces)
-            probes.append(_Probe("a chat prompt", text, chat_format.prompt(_conversation(turns))))
-    return probes
-
-
-def _imitation(tokenizer: Tokenizer, adds_space: bool, whole_words: bool) -> tokenizers.Tokenizer:
-    """The tokenizer without the rules that a GGUF file cannot hold."""
-    spec = json.loads(tokenizer.backend.to_str())
-    spec["normalizer"] = None
-    spec["model"]["ignore_merges"] = whole_words
-    for added in spec["added_tokens"]:
-        added |= dict.fromkeys(["lstrip", "rstrip", "single_word", "normalized"], False)
-    steps = json.dumps(spec["pre_tokenizer"]).replace('"add_prefix_space": true', '"add_prefix_space": false')
-    spec["pre_tokenizer"] = None if spec["model"]["byte_fallback"] else json.loads(steps)
-    backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
-    if spec["model"]["byte_fallback"]:
-        space = normalizers.Prepend("\u2581" if adds_space else "")
-        backend.normalizer = normalizers.Sequence([space, normalizers.Replace(" ", "\u2581")])
-    return backend
+    ids, text = tokenizer.prefix + tokenizer.encode("Hello"), "Hello"
+    if chat_format:
+        ids = chat_format.prompt(_ASKING)
+        text = chat.joined(chat_format.template.render(chat_format.with_system(_ASKING), True))
+    spaces = "".join(map(tokenizer.backend.id_to_token, ids)).count("\u2581")
+    return bool(tokenizer.prefix) and ids[:1] == tokenizer.prefix, spaces > text.count(" ") + text.count("\u2581")
 
 
 def difference(tokenizer: Tokenizer, name: str, trained: list[int], ids: list[int]) -> str:
@@ -104,7 +36,7 @@ def options(tokenizer: Tokenizer) -> list[str]:
     if not chat_format or "enable_thinking" not in chat_format.template.source:
         return []
     thinking = chat.Chat(tokenizer, "{%- set enable_thinking = true %}" + chat_format.template.source)
-    is_same = thinking.prompt(_conversation(_TURNS)) == chat_format.prompt(_conversation(_TURNS))
+    is_same = thinking.prompt(_ASKING) == chat_format.prompt(_ASKING)
     return [] if is_same else ["--reasoning", "off"]
 
 

@@ -15,7 +15,7 @@ from common.batching import Batch, examples_at, micro_batches, stable_hash
 from common.build import Plan
 from common.chat import chat, conversations, splitting
 from common.chat.examples import Tally
-from common.chat.packing import PackSettings, Tokens, lay_out, measure_all
+from common.chat.packing import PackSettings, Tokens, lay_out_chosen, measure_all
 from common.chat.template import TemplateSettings
 from common.chat.tuning import TuneSettings
 from common.chat.turns import Message
@@ -117,8 +117,7 @@ class Rollout:
 
     def batches(self, chosen: Sequence[int]) -> list[Batch]:
         """This process's micro-batches of these completions."""
-        batches = lay_out([self.examples[index] for index in chosen], self.cfg, self.world)
-        return [batch._replace(examples=[chosen[place] for place in batch.examples]) for batch in batches]
+        return lay_out_chosen(self.examples, chosen, self.cfg, self.world)
 
     def measure(self, model: nn.Module) -> list[Tensor]:
         """For each completion, its tokens' log-probabilities under a policy, or their values under a critic."""
