@@ -15,7 +15,7 @@ PANELS = {"Shakespeare": "nats per character", "Eleven novels": "bits per byte"}
 SAMPLED = {"Shakespeare": "flatlm, long", "Eleven novels": "flatlm"}  # the side that trains with a sampled softmax
 POINTS = 40  # of a curve. A trainer that prints more losses has them averaged
 CAPTION = """Circles are the finished models' scores on held-out text, and lines are training losses.
-Dotted lines use a sampled softmax until shortly before their end, and so read lower than the true loss."""
+Dotted lines use a sampled softmax, and so read lower than the true loss."""
 
 
 def draw(axes: Axes, runs: list[dict], sampled: str) -> None:

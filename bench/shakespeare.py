@@ -3,7 +3,7 @@
     python bench/shakespeare.py PATH/TO/nanoGPT shakespeare.txt
 
 Each side starts from the raw text, with a cold cache, and both models are scored by one function.
-The race is in float32. The long recipe, which follows it, takes bfloat16 where the CPU has that.
+The race is in float32. The long recipe, which --long adds, takes bfloat16 where the CPU has that.
 """
 
 import argparse
@@ -74,6 +74,7 @@ def main() -> None:
     parser.add_argument("nanogpt", type=Path)
     parser.add_argument("text", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--long", action="store_true", help="also run the long recipe")
     parser.add_argument("--record", type=Path, help="a JSONL file for picture.py")
     args = parser.parse_args()
     content = args.text.read_text(encoding="utf-8")
@@ -88,15 +89,17 @@ def main() -> None:
         shares.append(100 * flops / matmul_peak(torch.device("cpu"), torch.float32))
         retuned.append(run_nanogpt(args.nanogpt, args.text, held_out, RETUNED).report("nanoGPT, retuned", args.record))
         published.append(run_nanogpt(args.nanogpt, args.text, held_out, PUBLISHED).report("nanoGPT", args.record))
-        ours, _ = run_ours(LONG, args.text.resolve(), held_out, seed)
-        long.append(ours.report("flatlm, long", args.record))
+        if args.long:
+            ours, _ = run_ours(LONG, args.text.resolve(), held_out, seed)
+            long.append(ours.report("flatlm, long", args.record))
 
     print(f"flatlm reached 1.88 in {sum(one.score <= 1.88 for one in short)} of {args.rounds} rounds")
     print(f"times as fast as nanoGPT's published recipe: {time_ratio(published, short)}")
     print(f"times as fast as its retuned recipe: {time_ratio(retuned, short)}")
     print(f"percent of the matmul peak in flatlm's steps: {spread(shares, 0)}")
-    mean = statistics.mean(one.score for one in long)
-    print(f"the long recipe: a mean loss of {mean:.4f}, in {time_ratio(long, published)} times nanoGPT's time")
+    if long:
+        mean = statistics.mean(one.score for one in long)
+        print(f"the long recipe: a mean loss of {mean:.4f}, in {time_ratio(long, published)} times nanoGPT's time")
 
 
 if __name__ == "__main__":

@@ -40,7 +40,8 @@ def measure(lm: Answerer, replies: list[Reply], report: Report) -> None:
     """Add the drift to the tuned model's report, and both models' answers to a few of the prompts."""
     if not (lm.chat and replies):
         return
-    rows, sums = retention.Rows(replies, lm.chat, _PACKING, lm.world), []
+    rows = retention.Rows(replies, lm.chat, _PACKING, lm.world)
+    sums: list[tuple[float, int]] = []  # of each reply, with its length
     for batch in rows.batches(range(len(replies))):
         values, _ = lm.model(batch.inputs, batch.targets, batch.packing, measure=rows.kl(batch))
         sums += zip(batch.sums(batch.scored(values)).tolist(), batch.counts, strict=True)

@@ -148,7 +148,7 @@ def _mean(runs: list[Curves], figure: str) -> float | None:
 def _draw(points: list[Point], groups: list[list[Curves]], metric: str, grid: Grid, path: Path) -> None:
     """The first varied setting is the horizontal axis. Each side, and each value of another setting, has a line."""
     axis = next(iter(grid), "")
-    lines = defaultdict(list)
+    lines: dict[str, list] = defaultdict(list)
     for point, group in zip(points, groups, strict=True):
         line = Point(point.tree, {name: value for name, value in point.settings.items() if name != axis})
         places = [point.settings[axis]] if axis in point.settings else grid.get(axis, [line.name])

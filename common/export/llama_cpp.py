@@ -19,12 +19,12 @@ def additions(tokenizer: Tokenizer, chat_format: chat.Chat | None) -> tuple[bool
     if chat_format:
         ids = chat_format.prompt(_ASKING)
         text = chat.joined(chat_format.template.render(chat_format.with_system(_ASKING), True))
-    spaces = "".join(map(tokenizer.backend.id_to_token, ids)).count("\u2581")
+    spaces = str([tokenizer.backend.id_to_token(id) for id in ids]).count("\u2581")
     return bool(tokenizer.prefix) and ids[:1] == tokenizer.prefix, spaces > text.count(" ") + text.count("\u2581")
 
 
 def difference(tokenizer: Tokenizer, name: str, trained: list[int], ids: list[int]) -> str:
-    first = len(os.path.commonprefix([trained, ids]))  # type: ignore[type-var]
+    first = len(os.path.commonprefix([trained, ids]))
     shown = slice(max(0, first - 1), first + 3)
     theirs, ours = ([tokenizer.backend.id_to_token(id) for id in one[shown]] for one in (ids, trained))
     return f"llama.cpp reads {name} as other ids than were trained: {theirs} in place of {ours}"
