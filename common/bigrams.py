@@ -90,6 +90,7 @@ def _fit(sample: list[np.ndarray], random: Tensor) -> tuple[Tensor, Tensor]:
     for _ in range(2):
         basis = transposed @ (unigram * (table @ (root * basis)))
         basis = torch.linalg.qr(root * basis).Q
+    basis = F.pad(basis, (0, dim - 1 - basis.size(1)))  # a few characters span less than the width
     factor = table @ (root * basis)  # (V, D - 1)
     factor = factor - (unigram * factor).sum(dim=0)
 

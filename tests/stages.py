@@ -169,6 +169,7 @@ class Stages:
             values = {key: curve for key in COMPARED if (curve := metrics(settings["out_dir"], key))}
         elif name in EVALUATION:
             values = json.loads(out.getvalue().splitlines()[-1])
+            values["confusions"] = str(values.get("confusions"))  # pytest.approx takes no nested lists
         else:
             values = {"text": out.getvalue()}
         return Result(values, out.getvalue() + errors.getvalue())

@@ -52,7 +52,10 @@ def test_every_stage_honours_an_edit(tmp_path, text_file, chat_file, pair_file, 
     assert not re.findall("warning: (?!.*switched off|a base model hardly).*", output)
     edited, plain = metrics(tmp_path / "pretrain"), metrics(unedited)
     assert edited[-1]["val_loss"] != plain[-1]["val_loss"] or edited[-1].keys() > plain[-1].keys()
-    assert edited[-1]["val_loss"] < edited[3]["val_loss"]
+    if name == "An average of the weights":  # so short a run's average lags behind
+        assert edited[-1]["val_loss"] == edited[-1]["val_ema_loss"] < edited[3]["val_ema_loss"]
+    else:
+        assert edited[-1]["val_loss"] < edited[3]["val_loss"]
 
 
 @pytest.mark.parametrize("name", ["A sliding window", "Exclusive attention", "A z-loss", "A second head"])

@@ -120,8 +120,9 @@ def test_every_stage_takes_a_foreign_model(tmp_path, gpt2, text_file, chat_file,
         call(script, reward, **run, init_from=tmp_path / "dpo", data=chat_file)
         assert metrics(tmp_path / script, "kl") == pytest.approx([0], abs=1e-5)
     call("eval", init_from=tmp_path / "grpo", data=chat_file, check_hf=True)
-    with pytest.raises(UserError, match="convert_hf_to_gguf.py .*grpo"):
-        call("export", init_from=tmp_path / "grpo", out=tmp_path / "model.gguf")
+    call("export", init_from=tmp_path / "grpo", out=tmp_path / "model.gguf")
+    assert re.search("convert_hf_to_gguf.py .*grpo", capsys.readouterr().out)
+    assert f'FROM "{(tmp_path / "grpo").resolve()}"' in (tmp_path / "model.Modelfile").read_text()
 
 
 def test_two_processes_give_the_curve_of_one_sharded_or_not(tmp_path, bpe, chat_file):

@@ -140,7 +140,7 @@ def test_prompts_that_a_model_was_trained_on_are_not_scored_as_new(chat_run, tmp
 
 def test_losses_of_rows_that_were_cut_differently_are_not_subtracted():
     tuned, base = (report.Report({"loss": 5.0, "truncated": cut}) for cut in (0, 1))
-    assert "none: the rows were cut differently" in report.table(tuned, base, same_tokens=True)
+    assert "none: the rows were cut differently" in report.table({"base": base, "tuned": tuned})
 
 
 def test_held_out_text_is_scored_as_it_was_or_not_at_all(text_file, tmp_path, capsys):
