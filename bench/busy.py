@@ -16,15 +16,17 @@ from pathlib import Path
 
 from paired import ROOT, machine, spread
 
-# A config that prints the seconds of every ten steps, and then waits for its next turn.
+# A config that prints the seconds of ten steps, and then waits for its next turn. A turn's first five steps do not
+# count, because a process that has waited must first notice how busy the machine is.
 TAKE_TURNS = """
 import time
 _turn = {"start": 0.0}
 def report(row):
-    if row["step"] % 10 == 0:
+    if row["step"] % 15 == 5:
+        _turn["start"] = time.perf_counter()
+    if row["step"] % 15 == 0:
         print("turn", time.perf_counter() - _turn["start"], row["sampled_loss"], flush=True)
         input()
-        _turn["start"] = time.perf_counter()
 """
 SIDES = {  # the flags and the environment of each
     "flatlm": ([], {}),

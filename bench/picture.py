@@ -1,6 +1,6 @@
-"""Draw the README's picture from what the two races recorded with --record.
+"""Draw a picture of what the two races recorded with --record.
 
-python bench/picture.py shakespeare.jsonl novels.jsonl docs/race.png
+python bench/picture.py shakespeare.jsonl novels.jsonl race.png
 """
 
 import argparse
