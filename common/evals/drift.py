@@ -13,7 +13,8 @@ from common.inference.answers import Answerer
 
 _REPLY_TOKENS, _TOP = 48, 1024
 _SHOWN = 3  # of the first prompts
-_PACKING = PackSettings(micro_batch_tokens=1024)
+# Rows are padded. eval.py does not try whether packing is exact for a model, and in some families it leaks.
+_PACKING = PackSettings(micro_batch_tokens=1024, packing=False)
 
 
 def prompts_of(cfg: Any) -> list[str]:
