@@ -182,9 +182,8 @@ def _save_the_rest(folder: Path | None, model: Any, tokenizer: Tokenizer, stamp:
     padding = ids.get("pad_token_id", ids["eos_token_id"])
     ids |= {"eos_token_id": sorted(tokenizer.stop_ids) or None, "pad_token_id": padding}
     sampling = model.source.sampling_defaults if model.source else {}
-    files.write_json(
-        folder / "generation_config.json", sampling | ids | _given_ids(model, tokenizer, "generation_config.json")
-    )
+    ids |= _given_ids(model, tokenizer, "generation_config.json")
+    files.write_json(folder / "generation_config.json", sampling | ids)
     files.write_versioned(folder / "flatlm.json", stamp)
 
 
@@ -199,8 +198,9 @@ def _token_ids(config: Any, tokenizer: Tokenizer) -> dict[str, Any]:
 def _given_ids(model: Any, tokenizer: Tokenizer, name: str) -> dict[str, Any]:
     """The special ids in the base's file of this name. They stay as they are, unless the run has changed the stops."""
     given = model.source.settings_in(name) if model.source else {}
-    is_same = model.source and model.source.tokenizer.stop_ids == tokenizer.stop_ids
-    roles = ["bos_token_id", "pad_token_id", *["eos_token_id"] * bool(is_same)]
+    roles = ["bos_token_id", "pad_token_id"]
+    if model.source and model.source.tokenizer.stop_ids == tokenizer.stop_ids:
+        roles.append("eos_token_id")
     return {role: given[role] for role in roles if given.get(role) is not None}
 
 

@@ -70,7 +70,7 @@ class Stored(NamedTuple):
         """The precision that the merged weights need, if a LoRA changed them too little for bfloat16 or float16."""
         if not self.adapter:
             name = files.read_if_ours(self.folder / "flatlm.json").get("least_dtype")
-            return torch.float16 if name == "float16" else torch.float32 if name else None
+            return {"float16": torch.float16, "float32": torch.float32}.get(name or "")
         from common.lora import adapters
 
         before, after = self.readers(merged=False), self.readers()

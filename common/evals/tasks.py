@@ -281,10 +281,10 @@ class Evaluation:
         for row in rows:
             with tally.reading(cfg.skip_bad_rows):
                 question = self._question(row, needs_answers)
-                framed = f"Question: {question.conversation.messages[-1]['content']}\nAnswer:"
                 with row.named_in_errors():
                     ids = lm.encode(question.conversation)
-                    ids = ids if is_bare else lm.encode(asking(framed))
+                    if not is_bare:
+                        ids = lm.encode(asking(f"Question: {question.conversation.messages[-1]['content']}\nAnswer:"))
                 if len(ids) > self.model.config.seq_len:
                     tally.note(f"truncated to the context of {self.model.config.seq_len} tokens", row.where)
                 prompts.append(ids)
