@@ -8,15 +8,13 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
-import torch
 
 from common import files
-from common.batching import Batch, micro_batches, mixed, shuffled
+from common.batching import Batch, Shifted, micro_batches, mixed, shuffled, stack
 from common.console import UserError
 from common.parallel import World
 from common.sources import Source, Span, are_ids, check_ids, open_sources
 from common.tokenizer import Tokenizer
-from model import IGNORE
 
 
 class Windows:
@@ -27,9 +25,9 @@ class Windows:
 
     def __init__(self, spans: list[Span], seq_len: int, tokenizer: Tokenizer, tails: bool = False) -> None:
         self.spans, self.seq_len, self.tokenizer = spans, seq_len, tokenizer
-        self.tokens = sum(span.stop - span.start for span in spans)
+        self.tokens = sum(span.tokens for span in spans)
         whole = math.ceil if tails else math.floor
-        counts = (whole(max(0, span.stop - span.start - 1) / seq_len) for span in spans)
+        counts = (whole(max(0, span.tokens - 1) / seq_len) for span in spans)
         self.firsts = list(itertools.accumulate(counts, initial=0))  # each file's first window
 
     def __len__(self) -> int:
@@ -51,30 +49,20 @@ class Windows:
             check_ids(rows[-1], self.spans[number].path, self.tokenizer)
         return rows
 
-    def spread(self, world: World, micro_batch_size: int, max_tokens: int | None = None) -> Iterator[Batch]:
-        """This process's share of all windows or, past `max_tokens`, of an evenly spread sample."""
-        indices = range(0, len(self), math.ceil(self.tokens / (max_tokens or self.tokens)))
-        for share in micro_batches(indices, world.rank, world.size, micro_batch_size):
-            yield stack([opened(row, self.tokenizer) for row in self.read(share)], world)
+    def shifted(self, indices: Sequence[int]) -> list[Shifted]:
+        return [shift(window, self.tokenizer) for window in self.read(indices)]
 
 
-def opened(window: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
+def shift(window: np.ndarray, tokenizer: Tokenizer) -> Shifted:
     """A model that has a start token, such as Gemma, is lost without it. It replaces the first input of a window."""
-    return np.concatenate([tokenizer.prefix, window[1:]]) if tokenizer.prefix else window
+    return np.append(tokenizer.prefix or window[0], window[1:-1]), window[1:]
 
 
-def stack(rows: list[np.ndarray], world: World) -> Batch:
-    """Rows of tokens as a batch. No rows make a batch without targets, which keeps a process in step."""
-    shape = (max(1, len(rows)), max(map(len, rows), default=2))
-    tokens = np.full(shape, IGNORE, dtype=np.int64)  # NumPy 1 on Windows would choose int32, which losses refuse
-    for padded, row in zip(tokens, rows, strict=False):
-        padded[: len(row)] = row
-    batch = world.to_device(torch.from_numpy(tokens))
-    count = sum(len(row) - 1 for row in rows)
-    targets = batch[:, 1:].contiguous()
-    target_ids = tokens[:, 1:][tokens[:, 1:] != IGNORE]
-    inputs, weights = batch[:, :-1].clamp(min=0), (targets != IGNORE).float()
-    return Batch(inputs, targets, count, count, weights=weights, target_ids=target_ids)
+def spread(rows: Windows, world: World, micro_batch_size: int, max_tokens: int) -> Iterator[Batch]:
+    """This process's share of all rows or, past `max_tokens`, of an evenly spread sample."""
+    indices = range(0, len(rows), math.ceil(rows.tokens / (max_tokens or rows.tokens)))
+    for share in micro_batches(indices, world.rank, world.size, micro_batch_size):
+        yield stack(rows.shifted(share), world.device)
 
 
 @dataclass
@@ -141,14 +129,14 @@ class Mixture:
         size = self.seq_len // cuts
         pieces = [slice(start, start + size + 1) for start in range(0, self.seq_len, size)]
         cut = ([row[piece] for row in self.read(share) for piece in pieces] for share in shares)
-        return [stack([opened(row, self.tokenizer) for row in rows], world) for rows in cut]
+        return [stack([shift(row, self.tokenizer) for row in rows], world.device) for rows in cut]
 
 
 def open_corpus(cfg: Any, tokenizer: Tokenizer | None) -> Mixture:
     """Open the pretraining data. If the model exists already, pass its `tokenizer`, which the data must match."""
     if are_ids(cfg):
-        from common.tables import id_rows
+        from common.tables.id_rows import IdRows
 
-        return cast(Mixture, id_rows.for_training(cfg, tokenizer))  # it has all of a Mixture but `sample`
+        return cast(Mixture, IdRows(cfg, tokenizer))  # it has all of a Mixture but `sample`
     sources, tokenizer = open_sources(cfg, tokenizer)
     return Mixture(sources, tokenizer, cfg.seq_len, cfg.seed if cfg.shuffle else None)

@@ -6,7 +6,7 @@ python dpo.py config/dpo.py --init_from=out/chat --data=pairs.json --out_dir=out
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -24,7 +24,6 @@ from common.chat.dataset import Conversations, ConversationSettings, context_of
 from common.chat.examples import Examples, Pairs
 from common.chat.packing import measure_all
 from common.chat.template import TemplateSettings
-from common.chat.tuning import TuneSettings
 from common.console import UserError, progress, say
 from common.optim import clip_and_step, make_optimizer
 from common.parallel import World
@@ -35,8 +34,8 @@ from common.schedule import lr_factor
 from model import Transformer, nll
 
 
-@dataclass(kw_only=True)
-class Settings(TuneSettings, TemplateSettings, ConversationSettings):
+@dataclass
+class Settings(tuning.TuneSettings, TemplateSettings, ConversationSettings):
     out_dir: str = "out/dpo"
     beta: float = 0.1  # strength of the KL penalty that keeps the model near the reference model
     loss_type: Literal["dpo", "ipo"] = "dpo"  # IPO aims at a fixed margin, and so overfits less
@@ -44,10 +43,10 @@ class Settings(TuneSettings, TemplateSettings, ConversationSettings):
     nll_coef: float = 0.0  # weight of the plain SFT loss on the chosen replies
     preview: int = 0  # print this many pairs, with the scored tokens in [[ ]], and exit
 
-    MAIN: ClassVar = ["init_from", "data", "out_dir", "beta", "epochs", "batch_size"]
+    MAIN = ["init_from", "data", "out_dir", "beta", "epochs", "batch_size"]
     MAIN += ["lr", "lora_rank", "quantize", "seq_len", "preview", "dry_run"]
-    LR_SHARE: ClassVar[float] = 0.1
-    LIMITS: ClassVar[dict] = {"beta": (1e-6, math.inf), "label_smoothing": (0, 0.5)}
+    LR_SHARE = 0.1
+    LIMITS = {"beta": (1e-6, math.inf), "label_smoothing": (0, 0.5)}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -71,9 +70,7 @@ def preference_loss(log_ratios: Tensor, lengths: Tensor, cfg: Settings) -> Tenso
 
 def main(cfg: Settings, world: World) -> None:
     # The starting model's description, the pairs in its chat format, and a plan. No weights yet.
-    with world.one_first():
-        base = build.find_base(cfg)
-    cfg = build.settings_for_base(cfg, base)
+    cfg, base = build.with_base(cfg, world)
     chat_format = chat.format_of(base.tokenizer, cfg)
     data = Conversations(cfg, chat_format, cfg.seed, Pairs, context_of(base.config))
     say(data.report())
@@ -97,11 +94,10 @@ def main(cfg: Settings, world: World) -> None:
         run.baseline(lambda: validate(plan, model, data, reference["val"]))
         for step in run.steps():
             optimizer.set_lr(lr_factor(step, run.total_steps, cfg))
-            places = run.take(cfg.batch_size)
-            pairs = examples_at(places, data.train, cfg.seed)
+            batches = data.batches(run.take(cfg.batch_size), plan)
 
             # The preference loss is a mean over the step's pairs; the others are means over its tokens.
-            batches = [batch._replace(weight=len(batch.examples)) for batch in data.batches(places, plan)]
+            batches = [batch._replace(weight=len(batch.examples)) for batch in batches]
             counts = [count for batch in batches for count in batch.counts]  # chosen and rejected, in turn
             chosen_tokens, all_tokens = world.sum([sum(counts[::2]), sum(counts)])
 
@@ -109,7 +105,7 @@ def main(cfg: Settings, world: World) -> None:
                 with world.autocast():
                     losses, aux_losses = trained(batch.inputs, batch.targets, batch.packing)
                 log_probs = -batch.sums(batch.scored(losses)).view(-1, 2)  # (P, 2): chosen, rejected
-                log_ratios = log_probs - world.to_device(reference["train"][pairs[batch.examples]])
+                log_ratios = log_probs - world.to_device(reference["train"][batch.examples])
                 lengths = world.to_device(torch.tensor(batch.counts)).view(-1, 2)
                 loss = preference_loss(log_ratios, lengths, cfg).sum() * scale
                 loss = loss - cfg.nll_coef * log_probs[:, 0].sum() * world.size / chosen_tokens
@@ -125,7 +121,7 @@ def main(cfg: Settings, world: World) -> None:
 
             if run.due(cfg.eval_every):
                 run.record(**validate(plan, model, data, reference["val"]))
-                show_samples(model, prompts, data.tokenizer, cfg, world)
+                show_samples(plan, model, prompts)
 
 
 def wins(margins: Tensor) -> Tensor:

@@ -10,10 +10,9 @@ whole. Of a prepared folder, the validation part is scored; of a folder with spl
 """
 
 import json
-import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Literal
 
 import common  # noqa: F401  # isort: skip  (it reads the code at once, before the slow import of torch)
 
@@ -26,17 +25,18 @@ from common.console import UserError, say
 from common.evals import drift, held_out, report, tasks
 from common.evals.hf_check import compare_with_transformers
 from common.evals.report import Report
+from common.files import Json
 from common.inference.answers import open_model
 from common.inference.bulk import RowsSettings, check_out
 from common.inference.translation import BleuSettings
 from common.parallel import World
-from common.rl.rewards import Reward, weights_of
+from common.rl.rewards import Reward, Rewards, weights_of
 from common.tables.rows import RowSource
 
 _Task = Literal["auto", "text", "ids", "chat", "preference", "choice", "last_word", "exact", "bleu"]
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Settings(BleuSettings, RowsSettings):
     data: RowSource = None  # files, folders or globs, or a function in a config; None: the run's held-out data
     task: _Task = "auto"  # what to measure; auto chooses from the model and the fields of the rows
@@ -44,7 +44,7 @@ class Settings(BleuSettings, RowsSettings):
     # with compare: a text file with a general prompt on each line, for `drift`; None: flatlm's own; empty: no drift
     drift_prompts: str | None = None
     metric: Reward | None = None  # in a config: metric(prompts, completions, **columns) scores the model's answers
-    reward: Reward | list[Reward] | None = None  # a training recipe's reward serves as the metric
+    reward: Rewards = None  # a training recipe's reward serves as the metric
     reward_weights: list[float] | None = None  # one for each reward function
     limit: int | None = None  # score only the first rows of a chat or benchmark file
     text_field: str = "text"  # the field or column that holds the text in a table
@@ -57,9 +57,7 @@ class Settings(BleuSettings, RowsSettings):
     out: str | None = None  # write each row's prompt, expected answer, completion and score to this JSONL file
     check_hf: bool = False  # check that transformers computes the same ids and logits from the folder
 
-    MAIN: ClassVar = ["init_from", "data", "compare", "out", "task", "metric", "system", "limit", "max_new_tokens"]
-    LIMITS: ClassVar[dict] = {"seq_len": (2, math.inf), "micro_batch_size": (1, math.inf), "limit": (1, math.inf)}
-    LIMITS.update(reward_weights=(-math.inf, math.inf))
+    MAIN = ["init_from", "data", "compare", "out", "task", "metric", "system", "limit", "max_new_tokens"]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,7 +66,7 @@ class Settings(BleuSettings, RowsSettings):
             raise UserError("drift is measured from a base: add --compare")
 
     @property
-    def metrics(self) -> Reward | list[Reward] | None:
+    def metrics(self) -> Rewards:
         return self.metric or self.reward
 
 
@@ -91,10 +89,10 @@ def evaluate(name: str, cfg: Settings, world: World, kind: str, base: Report | N
 
 def compare(name: str, cfg: Settings, world: World, kind: str) -> Report:
     """Score the base too, with the tuned model's system prompt and template arguments if it can chat."""
-    ours, theirs = (hf.find(one, t5=None).tokenizer for one in (cfg.init_from, name))
+    ours, theirs = (hf.find(one).tokenizer for one in (cfg.init_from, name))
     same_tokens = len(ours.vocab.items() - theirs.vocab.items()) <= len(ours.special)
     run = held_out.run_of(cfg.init_from)
-    changes: dict[str, Any] = {"system": ours.system if cfg.system is None else cfg.system}
+    changes: Json = {"system": ours.system if cfg.system is None else cfg.system}
     if theirs.kind == "none" or not chat.of_model(theirs):
         changes = dict.fromkeys(["system", "chat_template", "template_args", "tools"])
     elif run and name == run.settings["init_from"] and not run.settings.get("chat_template"):
@@ -115,7 +113,7 @@ def compare(name: str, cfg: Settings, world: World, kind: str) -> Report:
     return tuned
 
 
-def score(cfg: Settings, world: World) -> dict[str, Any]:
+def score(cfg: Settings, world: World) -> Json:
     base = held_out.base_of(cfg.init_from) if cfg.compare is True else cfg.compare
     drift.prompts_of(cfg)  # a bad file fails before the slow part
     check_out(cfg)

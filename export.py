@@ -21,8 +21,7 @@ from torch import Tensor
 
 from common import cli, files, hf, hf_config, manifest, parallel, tensors
 from common.chat import chat
-from common.cli import launch
-from common.console import UserError, missing, progress, say
+from common.console import UserError, library, progress, say
 from common.edits import reference
 from common.evals import held_out
 from common.export import check, llama_cpp, ollama
@@ -56,7 +55,7 @@ _Quant = Literal[
 ]
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Settings(BaseSettings):
     init_from: str = "out/sft"  # a model folder, run folder or hub id
     out: str = "model.gguf"  # the file to write; its Modelfile gets the same name, ending in .Modelfile
@@ -149,7 +148,7 @@ def describe_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int, kinds
     for role, id in zip(_STOP_ROLES, stops, strict=False):
         writer.add_uint32(f"tokenizer.ggml.{role}_token_id", id)
     if chat_format:
-        writer.add_chat_template(llama_cpp.templates(tokenizer, chat_format.template.source))
+        writer.add_chat_template(llama_cpp.templates(tokenizer))
 
 
 def _sampling(stored: hf.Stored) -> dict[str, float]:
@@ -162,12 +161,9 @@ def weights(stored: hf.Stored, architecture: str) -> Iterator[tuple[str, Tensor]
     """Yield the weights one at a time, in the layout that llama.cpp expects."""
     config, readers = stored.config, stored.readers()
     for name in progress("writing", None, iterable=readers):
-        if name.endswith(tensors.UNUSED):
-            continue
         if name == tensors.HEAD and config.tie_embeddings:
-            if tensors.EMBEDDING not in readers:  # of two tied weights, some tools store only the head
-                yield tensors.EMBEDDING, readers[name]()
-        elif ".experts.0." in name:
+            continue
+        if ".experts.0." in name:
             names = (name.replace(".experts.0.", f".experts.{number}.") for number in range(config.n_experts))
             yield name.replace(".experts.0.", ".experts."), torch.stack([readers[one]() for one in names])
         elif architecture == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
@@ -179,10 +175,7 @@ def weights(stored: hf.Stored, architecture: str) -> Iterator[tuple[str, Tensor]
 
 
 def write(stored: hf.Stored, architecture: str, quant: str, path: Path) -> None:
-    try:
-        import gguf
-    except ImportError as error:
-        raise missing("gguf", "export.py") from error
+    gguf = library("gguf", "gguf", "export.py")
     config, writer = stored.config, gguf.GGUFWriter(path, architecture, use_temp_file=True)
     writer.add_name(llama_cpp.model_name(path.stem))
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if quant == "f32" else f"MOSTLY_{quant.upper()}"])
@@ -300,12 +293,13 @@ def main(cfg: Settings) -> None:
         _need("llama-quantize", "Unlike --quant=q4_0, a K-quant")
     if cfg.check:
         _need("llama-server", "--check")
-    stored = hf.find(cfg.init_from, t5=None, check=_architecture)
-    if not (architecture := _architecture(stored)):  # an adapter may add a window or a projector
+    architecture = _architecture(hf.find(cfg.init_from, download=False))  # a refusal needs no download
+    stored = hf.find(cfg.init_from)
+    if not architecture:
         return leave_to_ollama(stored, cfg, out)
     if stored.adapter and (run := held_out.run_of(cfg.init_from)):
         advice = f"Name the earlier base as base_model_name_or_path in {stored.top_folder}/adapter_config.json"
-        held_out.check_base(run, stored._replace(adapter=None), f"{advice}, or tune again")
+        held_out.check_base(run, stored.bare(), f"{advice}, or tune again")
     _check_probe(stored)
     asking = {name: getattr(cfg, name) for name in ("init_from", "data", "limit", "max_new_tokens")}
     questions = held_out.choose(cli.checked(EvalSettings, "command line", **asking)) if cfg.check else None
@@ -328,4 +322,4 @@ def main(cfg: Settings) -> None:
 
 
 if __name__ == "__main__":
-    launch(main, Settings)
+    cli.launch(main, Settings)

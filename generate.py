@@ -9,12 +9,11 @@
 On a chat model a prompt is the user's turn, and on a T5 the source. Of those, only the reply is printed.
 """
 
+import itertools
 import os
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import ClassVar
 
 from common import parallel
 from common.chat.conversations import Conversation
@@ -26,12 +25,11 @@ from common.inference.answers import Answer, Answerer, PromptSettings, asking, o
 from common.sampling import generate, stream_text
 from common.tables.rows import RowSource
 from model import KVCache
-from model_t5 import T5
 
 CHAT_HELP = "/reset forgets the conversation; Ctrl-C drops a line or ends a reply; /exit or Ctrl-D leaves"
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Settings(PromptSettings, bulk.RowsSettings):
     prompt: str = ""  # the text to continue, or the user's turn; empty: a new document
     prompts: list[str] = field(default_factory=list)  # several prompts, completed in batches
@@ -41,9 +39,9 @@ class Settings(PromptSettings, bulk.RowsSettings):
     chat: bool = False  # talk in the terminal; /reset forgets the conversation, /exit or Ctrl-D leaves
     image: list[str] = field(default_factory=list)  # pictures to show before the prompt, for a vision model
 
-    MAIN: ClassVar = ["init_from", "prompt", "chat", "system", "data", "out"]
+    MAIN = ["init_from", "prompt", "chat", "system", "data", "out"]
     MAIN += ["max_new_tokens", "temperature", "num_samples", "seed", "quantize"]
-    RESETS: ClassVar = dict.fromkeys(["chat", "prompt", "prompts"], "data")
+    RESETS = dict.fromkeys(["chat", "prompt", "prompts"], "data")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,18 +64,14 @@ def show(text: str) -> None:
 
 def stream(cfg: Settings, lm: Answerer, prompt: list[int], cache: KVCache) -> str:
     """Print a completion as it comes. In a chat, Ctrl-C ends just the reply."""
-    written, stopped = "", False
-
-    def tokens() -> Iterator[int | None]:
-        nonlocal stopped
-        for (token,) in generate(lm.model, lm.tokenizer, [prompt], cfg, lm.generator, cache):
-            stopped = token in lm.tokenizer.stop_ids
-            yield token
-
+    steps = generate(lm.model, lm.tokenizer, [prompt], cfg, lm.generator, cache)
+    tokens, again = itertools.tee(token for (token,) in steps)
+    written = ""
     try:
-        for text in stream_text(lm.tokenizer, prompt, tokens()):
+        for text in stream_text(lm.tokenizer, prompt, tokens):
             show(text)
             written += text
+        stopped = not lm.tokenizer.stop_ids.isdisjoint(again)
     except KeyboardInterrupt:
         cache.tokens = None  # it may hold half a step
         stopped = True
@@ -159,7 +153,7 @@ def main(cfg: Settings) -> None:
     bulk.check_out(cfg)
     with parallel.start(cfg) as world, world.autocast():
         lm = Answerer(*open_model(cfg.init_from, cfg, world), world, cfg, cfg.batch_size, cfg.seed, cfg.raw)
-        is_t5 = isinstance(lm.model, T5)
+        is_t5 = lm.model.config.has_encoder
         continues = not (lm.chat or is_t5)  # then a sample is shown after its prompt
         if is_t5 and not (cfg.typed or cfg.data):
             raise UserError(f"{cfg.init_from} is a T5: it needs --prompt or --data")

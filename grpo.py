@@ -7,9 +7,8 @@ The reward is a function in the config file. A step is one rollout of `batch_siz
 With `tools`, a completion may call them over several turns. With a `teacher`, this is on-policy distillation.
 """
 
-import math
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 import common  # noqa: F401  # isort: skip  (it reads the code at once, before the slow import of torch)
 
@@ -22,7 +21,6 @@ from common.chat import tuning
 from common.console import UserError, say
 from common.lora import lora
 from common.optim import clip_and_step, make_optimizer
-from common.parallel import World
 from common.plan import make_plan
 from common.rl.rollouts import Prompts, Rollout, RolloutSettings, clipped_loss, reference_model
 from common.rl.stalls import Stall
@@ -31,7 +29,7 @@ from common.sampling import show_samples
 from common.schedule import lr_factor
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Settings(RolloutSettings):
     out_dir: str = "out/grpo"
     group_size: int = 8  # completions to sample for each prompt
@@ -45,9 +43,8 @@ class Settings(RolloutSettings):
     teacher: str | None = None  # a model folder or hub id to distill from, on the student's own samples
     teacher_coef: float = 1.0  # weight of the teacher's log-ratio in the advantage
 
-    MAIN: ClassVar = ["init_from", "data", "reward", "out_dir", "max_steps", "batch_size"]
+    MAIN = ["init_from", "data", "reward", "out_dir", "max_steps", "batch_size"]
     MAIN += ["group_size", "max_new_tokens", "lr", "kl_coef", "lora_rank", "preview"]
-    LIMITS: ClassVar[dict] = {"group_size": (1, math.inf), "updates_per_rollout": (1, math.inf)}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -92,11 +89,9 @@ def grpo_loss(
     return losses + cfg.kl_coef * kl if cfg.kl_coef else losses, kl, clipped
 
 
-def main(cfg: Settings, world: World) -> None:
+def main(cfg: Settings, world: parallel.World) -> None:
     # The starting model's description, the prompts in its chat format, and a plan. No weights yet.
-    with world.one_first():
-        base = build.find_base(cfg)
-    cfg = build.settings_for_base(cfg, base)
+    cfg, base = build.with_base(cfg, world)
     prompts = Prompts(cfg, base.tokenizer, world)
     say(prompts.report())
     config = build.config_of(base, prompts.longest)
@@ -167,7 +162,7 @@ def main(cfg: Settings, world: World) -> None:
                 run.record(equal_groups=stall.watch(rollout, is_last=step == run.total_steps))
             if run.due(cfg.eval_every):
                 run.record(**prompts.validate(model, plan, teacher))
-                show_samples(model, samples, prompts.tokenizer, cfg, world)
+                show_samples(plan, model, samples)
 
 
 if __name__ == "__main__":

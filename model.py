@@ -144,7 +144,7 @@ class MLP(nn.Module):
 
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight.type_as(x), self.eps, self.training)
+        return F.rms_norm(x, self.normalized_shape, self.weight.type_as(x), self.eps)
 
 
 class Block(nn.Module):
@@ -197,7 +197,7 @@ class Decoder(nn.Module):
 
 def nll(logits: Tensor, targets: Tensor, places: Tensor) -> Tensor:
     """The loss of each token: -log softmax(logits)[target], or 0 where the target is IGNORE."""
-    return cross_entropy(logits, targets)
+    return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none")
 
 
 class Model(nn.Module):
@@ -606,67 +606,3 @@ def cast_once(x: Tensor) -> Tensor:
     if x.is_meta or not torch.is_autocast_enabled(x.device.type):
         return x
     return x.to(torch.get_autocast_dtype(x.device.type))
-
-
-def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    is_traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    if logits.is_cpu and logits.requires_grad and not is_traced:
-        return CpuCrossEntropy.apply(logits, targets)[0]
-    return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none")
-
-
-class CpuCrossEntropy(torch.autograd.Function):
-    """PyTorch's takes exp twice and fills a tensor with zeros, which costs a small model a tenth of its step."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        scored = (targets != IGNORE)[:, None]
-        columns, probabilities = targets[:, None] * scored, logits.softmax(dim=1)
-        gap = logits.amax(dim=1, keepdim=True) - logits.gather(1, columns)  # the target's probability may underflow
-        losses = (gap - probabilities.amax(dim=1, keepdim=True).log()) * scored
-        ctx.save_for_backward(probabilities, columns, scored)
-        ctx.set_materialize_grads(False)
-        return losses[:, 0], probabilities  # second derivatives come back through the probabilities
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, second: Tensor | None) -> tuple[Tensor, None]:
-        probabilities, columns, scored = ctx.saved_tensors
-        weights = probabilities.new_zeros(scored.shape) if grad is None else grad[:, None] * scored
-        slopes = (probabilities * weights).scatter_add_(1, columns, -weights)
-        if second is not None:
-            slopes = slopes + probabilities * (second - (second * probabilities).sum(dim=1, keepdim=True))
-        return slopes, None
-
-
-def rms_norm(x: Tensor, weight: Tensor, eps: Any, training: bool) -> Tensor:
-    """x / sqrt(mean(x^2) + eps) * weight"""
-    if training and x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling():
-        return CpuNorm.apply(x, weight, eps)
-    return F.rms_norm(x, weight.shape, weight, eps)
-
-
-class CpuNorm(torch.autograd.Function):
-    """PyTorch has no fused RMSNorm for CPUs. LayerNorm's backward is fused, and differs by one term."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.size(-1)
-        scale = (mean_square + eps).rsqrt()
-        ctx.eps = eps
-        ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        x, weight, scale = ctx.saved_tensors
-        if torch.is_grad_enabled():  # a second derivative is wanted, for which the saved scale is no constant
-            scale = (x.square().mean(dim=-1, keepdim=True) + ctx.eps).rsqrt()
-            normed, upstream = x * scale, grad * weight
-            along = (upstream * normed).mean(dim=-1, keepdim=True)
-            return scale * (upstream - normed * along), (grad * normed).sum_to_size(weight.shape), None
-        grad = grad.contiguous()
-        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]
-        )
-        centring = scale * (grad @ weight)[..., None] / x.size(-1)
-        return grad_x.add_(centring), grad_weight, None

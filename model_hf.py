@@ -129,7 +129,7 @@ def _build(config: HFConfig) -> Any:
     spec = config.applied()
     if getattr(spec.get_text_config(), "output_router_logits", False):
         spec.get_text_config().output_router_logits = False
-    with no_init_weights(), _quiet():
+    with no_init_weights(), quiet():
         model = _model_class(spec)._from_config(spec, dtype=torch.float32)
     model.tie_weights()
     return model.eval()
@@ -339,7 +339,7 @@ def _leave_out_towers(model: Any) -> list[str]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     from transformers.utils import logging
 
     verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -359,7 +359,7 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
     options = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
     if getattr(spec, "quantization_config", None):
         options["device_map"] = "cpu"  # type: ignore[assignment]
-    with _quiet(), torch.device("cpu"):
+    with quiet(), torch.device("cpu"):
         model, report = _model_class(spec).from_pretrained(folder, config=spec, dtype="auto", **options)
     if report["missing_keys"]:  # transformers would start them at random
         raise ValueError(f"it lacks the weights {sorted(report['missing_keys'])[:3]}")

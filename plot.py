@@ -23,13 +23,14 @@ from common.console import UserError, notice, say
 from common.evals import comparison
 from common.evals.comparison import COSTS, Curves, as_text, new_figure, read_run, table
 from common.finding import as_list
-from common.settings import ROOT, BaseSettings
-from common.tables.records import read_rows
+from common.settings import BaseSettings
+from common.source import ROOT
+from common.tables.rows import read_rows
 
 FIRST = ("loss", "val_loss", "val_bpb", "lr", "tokens_per_second")  # the panels' order
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Settings(BaseSettings):
     runs: str | list[str] | None = None  # run folders, finished or not
     x: Literal["step", "tokens", "seconds"] = "step"  # the horizontal axis

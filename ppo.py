@@ -7,10 +7,8 @@ The reward is a function in the config file. A step is one rollout of `batch_siz
 The finished folder is the plain policy; the critic is in its folder `critic`.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 import common  # noqa: F401  # isort: skip  (it reads the code at once, before the slow import of torch)
 
@@ -24,7 +22,6 @@ from common.checkpoint import Learner
 from common.console import UserError, say
 from common.lora import lora
 from common.optim import clip_and_step, make_optimizer
-from common.parallel import World
 from common.plan import make_plan
 from common.rl.critic import Critic
 from common.rl.rollouts import Prompts, RolloutSettings, clipped_loss, reference_model
@@ -34,7 +31,7 @@ from common.sampling import show_samples
 from common.schedule import lr_factor
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Settings(RolloutSettings):
     out_dir: str = "out/ppo"
     batch_size: int = 64
@@ -47,10 +44,8 @@ class Settings(RolloutSettings):
     ppo_epochs: int = 2  # passes over each rollout
     minibatches: int = 2  # optimizer steps in each pass
 
-    MAIN: ClassVar = ["init_from", "data", "reward", "out_dir", "max_steps", "batch_size"]
+    MAIN = ["init_from", "data", "reward", "out_dir", "max_steps", "batch_size"]
     MAIN += ["max_new_tokens", "lr", "kl_coef", "lora_rank", "preview", "dry_run"]
-    LIMITS: ClassVar[dict] = {"gamma": (0, 1), "gae_lambda": (0, 1)}
-    LIMITS.update(ppo_epochs=(1, math.inf), minibatches=(1, math.inf))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -98,11 +93,9 @@ def minibatches(count: int, step: int, cfg: Settings) -> Iterator[list[int]]:
         yield from (order[first :: cfg.minibatches] for first in range(cfg.minibatches))
 
 
-def main(cfg: Settings, world: World) -> None:
+def main(cfg: Settings, world: parallel.World) -> None:
     # The starting model's description, the prompts in its chat format, and a plan. No weights yet.
-    with world.one_first():
-        base = build.find_base(cfg)
-    cfg = build.settings_for_base(cfg, base)
+    cfg, base = build.with_base(cfg, world)
     prompts = Prompts(cfg, base.tokenizer, world)
     say(prompts.report())
     config = build.config_of(base, prompts.longest)
@@ -163,7 +156,7 @@ def main(cfg: Settings, world: World) -> None:
             stall.watch(rollout, is_last=step == run.total_steps)
             if run.due(cfg.eval_every):
                 run.record(**prompts.validate(model, plan))
-                show_samples(model, samples, prompts.tokenizer, cfg, world)
+                show_samples(plan, model, samples)
 
 
 if __name__ == "__main__":

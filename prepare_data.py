@@ -21,7 +21,7 @@ TOKEN_FILES = ("train.bin", "val.bin", "meta.json")
 NAMES = (*TOKEN_FILES, "tokenizer.json", "tokenizer_config.json")
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Settings(TextSettings):
     out_dir: str = "data/prepared"  # the folder to write
     overwrite: bool = False  # replace another text's tokens in out_dir, and move another tool's files to a subfolder
@@ -46,8 +46,7 @@ def main(cfg: Settings) -> None:
     start = time.perf_counter()
     folder = Path(cfg.out_dir).expanduser()
     check_out_dir(cfg, folder)
-    data, val_data = as_list(cfg.data), as_list(cfg.val_data)
-    text = corpus.RawText(data, val_data, cfg.val_fraction, cfg.text_field, cfg, "train", cfg.data_tokens)
+    text = corpus.RawText(cfg)
     notice(f"read {text.survey.characters:,} characters")  # this finds bad input before out_dir is made
     tokenizer = vocabulary.make(cfg, vocabulary.sample([text], cfg))
 

@@ -8,9 +8,10 @@ The same command continues a run that was stopped; a greater length extends a fi
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
 
 import common  # noqa: F401  # isort: skip  (it reads the code at once, before the slow import of torch)
+
+from collections.abc import Callable
 
 import torch
 
@@ -24,13 +25,13 @@ from common.plan import make_plan
 from common.run import Run, launch
 from common.sampling import encode_prompt, show_samples
 from common.schedule import lr_factor
-from common.settings import ChoiceSettings, ObjectiveSettings, RunSettings
-from dataset import Mixture, open_corpus
+from common.settings import ObjectiveSettings, RunSettings, SourceSettings
+from dataset import Mixture, open_corpus, spread
 from model import Architecture, Measure, Transformer, nll
 
 
-@dataclass(kw_only=True)
-class Settings(RunSettings, ObjectiveSettings, Architecture, ChoiceSettings):
+@dataclass
+class Settings(RunSettings, ObjectiveSettings, Architecture, SourceSettings):
     seq_len: int = 256  # context length: tokens in a training window
     short_fraction: float = 0.0  # train this first fraction of the run on windows of seq_len / 4, which is faster
     sampled_softmax: float = 0.0  # train this first fraction of the run with a sampled softmax, which is faster
@@ -39,11 +40,11 @@ class Settings(RunSettings, ObjectiveSettings, Architecture, ChoiceSettings):
     dropout: float = 0.0  # dropout on the embedding and on each layer's output
     shuffle: bool = True  # False: read the windows in order
     val_tokens: int = 1_000_000  # validate on at most this many tokens of each source; 0: all
+    choose: Callable[..., dict] | None = None  # in a config: picks the settings, as in config/auto.py
 
-    MAIN: ClassVar = ["data", "out_dir", "init_from", "max_minutes", "max_steps", "batch_size"]
+    MAIN = ["data", "out_dir", "init_from", "max_minutes", "max_steps", "batch_size"]
     MAIN += ["lr", "seq_len", "dim", "n_layer", "vocab_size", "dry_run"]
-    LIMITS: ClassVar[dict] = dict.fromkeys(["dim", "n_layer", "n_head", "seq_len"], (1, math.inf))
-    LIMITS.update(short_fraction=(0, 0.95), sampled_softmax=(0, 1), batch_ramp=(0, 1))
+    LIMITS = {"seq_len": (1, math.inf)}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,10 +68,9 @@ def main(cfg: Settings, world: World) -> None:
         from common.recipes.auto import with_choices
 
         cfg = with_choices(cfg, world)
-    with world.one_first():  # one process downloads and tokenizes, and the others find it done
-        base = build.find_base(cfg) if cfg.init_from else None
-        cfg = build.settings_for_base(cfg, base, Architecture) if base else cfg
-        new_config(cfg, cfg.vocab_size)  # a bad shape fails before the slow part
+    cfg, base = build.with_base(cfg, world, Architecture)  # None without init_from
+    new_config(cfg, cfg.vocab_size)  # a bad shape fails before the slow part
+    with world.one_first():  # one process tokenizes, and the others find it done
         corpus = open_corpus(cfg, build.given_tokenizer(cfg, base))
     say(corpus.report())
     config = build.config_of(base, cfg.seq_len, dropout=cfg.dropout) if base else new_config(cfg, corpus.tokenizer.size)
@@ -124,7 +124,7 @@ def main(cfg: Settings, world: World) -> None:
 
             if run.due(cfg.eval_every):
                 run.record(**validate(plan, model, corpus))
-                show_samples(model, prompts, corpus.tokenizer, cfg, world)
+                show_samples(plan, model, prompts)
 
 
 def validate(plan: Plan, model: Transformer, corpus: Mixture) -> dict[str, float]:
@@ -134,7 +134,7 @@ def validate(plan: Plan, model: Transformer, corpus: Mixture) -> dict[str, float
     total = sum(corpus.weights[name] for name in corpus.val)
     metrics: dict[str, float] = {}
     for name, windows in corpus.val.items():
-        scores = objective.score(model, windows.spread(world, rows, cfg.val_tokens), corpus.tokenizer, world)
+        scores = objective.score(model, spread(windows, world, rows, cfg.val_tokens), corpus.tokenizer, world)
         weight = corpus.weights[name] / total
         for key in ("loss", "bpb"):
             if key not in scores:  # ids without text have no bytes

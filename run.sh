@@ -118,10 +118,11 @@ cli.launch(lambda cfg: print(cfg.out_dir), pretrain.Settings)' config/small.py "
   "$python" "$root/generate.py" --init_from="$out" --num_samples=2
 }
 
-results() { PYTHONPATH=$root "$python" -P -m common.export.results "$@" | tr -d '\r'; }
+# Prints a number that changes with the weights of the model in a folder, or nothing if it has none.
+checksum() { [ ! -f "$1/config.json" ] || cat "$1"/model*.safetensors | cksum | cut -d ' ' -f 1; }
 
 all() {
-  local text=() chats=() minutes=7 out=out/all prompt="" overwrite=--overwrite=False argument matched
+  local text=() chats=() minutes=7 out=out/all prompt="" overwrite=--overwrite=False argument before
   for argument; do
     case $argument in
       --text=*) text=(--data="${argument#*=}") ;;
@@ -151,21 +152,30 @@ def main(cfg):
 cli.launch(main, sft.Settings)' config/sft.py ${chats[@]+"${chats[@]}"})
   prompt=${prompt:-$question}
 
-  results check "$out" ${text[@]+"${text[@]}"} ${chats[@]+"${chats[@]}"}
-  matched=$(results matches "$out")
+  ask_python '
+import pathlib, sys
+from common import cli, manifest
+with cli.as_command():
+    data = [flag.removeprefix("--data=") for flag in sys.argv[2:]]
+    manifest.refuse_inputs([pathlib.Path(sys.argv[1], "report.md")], {"data": data})' \
+    "$out" ${text[@]+"${text[@]}"} ${chats[@]+"${chats[@]}"}
+
+  before=$(checksum "$out/base")
   train pretrain.py config/auto.py ${text[@]+"${text[@]}"} --max_minutes="$minutes" --out_dir="$out/base" $overwrite
-  # If this command has trained the base on, it needs a new chat model. The earlier one is kept.
-  if [ "$overwrite" != --overwrite ] && [ "$matched" = True ] && [ "$(results matches "$out")" = False ]; then
-    results keep "$out"
-    overwrite=--overwrite
+  if [ "$overwrite" != --overwrite ] && [ -n "$before" ] && [ -d "$out/chat" ] &&
+    [ "$before" != "$(checksum "$out/base")" ]; then
+    mv "$out/chat" "$out/chat-$before"
+    echo "the base has trained on, so the chat model is tuned anew. The earlier one is kept as $out/chat-$before" >&2
   fi
   train sft.py config/sft.py ${chats[@]+"${chats[@]}"} --init_from="$out/base" --out_dir="$out/chat" \
     --sample_prompts=[] $overwrite || { echo "the base model is kept. Remove $out/chat to tune it anew" >&2; exit 1; }
-  made=$(mktemp -d)
-  trap 'rm -rf "$made"' EXIT
-  "$python" "$root/export.py" --init_from="$out/chat" --out="$made/chat.gguf" > /dev/null
-  report "$out" "$prompt" "$made" > "$made/report.md"
-  results install "$out" "$made"
+  "$python" "$root/export.py" --init_from="$out/chat" --out="$out/chat.gguf" > /dev/null
+  made=$(report "$out" "$prompt")
+  ask_python '
+import pathlib, sys
+from common import manifest
+with manifest.new_file(pathlib.Path(sys.argv[1])) as draft:
+    draft.write_bytes(sys.stdin.buffer.read())' "$out/report.md" <<< "$made"
   cat "$out/report.md"
   printf '\nwrote %s. To talk to the model:\n  %q %q --init_from=%q --chat\n' \
     "$out/report.md" "$python" "$root/generate.py" "$out/chat"
@@ -175,14 +185,15 @@ cli.launch(main, sft.Settings)' config/sft.py ${chats[@]+"${chats[@]}"})
 as_text() { LC_ALL=C tr -d '\000-\010\013-\037' | sed 's/^/    /'; }
 
 report() {
+  set -e  # a command substitution does not inherit it
   printf '# From text to a chat model\n\n## Pretraining\n\n![curves](base.png)\n\n'
-  "$python" "$root/plot.py" --runs="$1/base" --out="$3/base.png"
+  "$python" "$root/plot.py" --runs="$1/base" --out="$1/base.png"
   printf '\nOn all of the held-out text (bpb is bits per byte: lower is better, and gzip needs about 3 for an English novel):\n\n'
   "$python" "$root/eval.py" --init_from="$1/base" | tail -1 | as_text
   printf '\nA sample:\n\n'
   "$python" "$root/generate.py" --init_from="$1/base" --seed=0 --max_new_tokens=100 | as_text
   printf '\n## Chat\n\n![curves](chat.png)\n\n'
-  "$python" "$root/plot.py" --runs="$1/chat" --out="$3/chat.png"
+  "$python" "$root/plot.py" --runs="$1/chat" --out="$1/chat.png"
   printf '\nA conversation:\n\n'
   { printf '> %s\n' "$2"; "$python" "$root/generate.py" --init_from="$1/chat" --prompt="$2" --seed=0; } | as_text
   printf '\n## Export\n\n`chat.gguf` is the chat model for llama.cpp, and `chat.Modelfile` sets it up for Ollama.\n'

@@ -6,10 +6,8 @@
 Validation writes a target for every held-out source, and its BLEU picks the best model.
 """
 
-import math
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
 
 import common  # noqa: F401  # isort: skip  (it reads the code at once, before the slow import of torch)
 
@@ -34,7 +32,7 @@ from model import nll
 from model_t5 import T5, T5Config
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Shape:
     dim: int = 256  # width of the residual stream
     n_layer: int = 3  # blocks of the encoder
@@ -46,7 +44,7 @@ class Shape:
     tie_embeddings: bool = False  # use the embedding as the output head
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Settings(BleuSettings, RunSettings, Shape, PairSettings):
     out_dir: str = "out/seq2seq"
     optimizer: str = "adafactor"
@@ -58,10 +56,9 @@ class Settings(BleuSettings, RunSettings, Shape, PairSettings):
     dropout: float = 0.1  # dropout on the embedding and on each layer's output
     label_smoothing: float = 0.0  # the fraction of each target's probability to spread over the vocabulary
 
-    MAIN: ClassVar = ["data", "init_from", "out_dir", "epochs", "batch_size", "lr"]
+    MAIN = ["data", "init_from", "out_dir", "epochs", "batch_size", "lr"]
     MAIN += ["seq_len", "dim", "n_layer", "prompt_field", "response_field", "dry_run"]
-    LIMITS: ClassVar[dict] = dict.fromkeys(["dim", "n_layer", "n_head"], (1, math.inf)) | {"label_smoothing": (0, 1)}
-    FREE: ClassVar[set[str]] = RunSettings.FREE | BleuSettings().values().keys()
+    FREE = RunSettings.FREE | BleuSettings().values().keys()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,10 +76,9 @@ def main(cfg: Settings, world: World) -> None:
     # The pairs, and a plan: the model's shape, the number of steps and a micro-batch that fits. No weights yet.
     if cfg.val_fraction != 0 or validation_of(cfg):
         translation.load_bleu()  # if it is missing, say so before any training
+    cfg, base = build.with_base(cfg, world, Shape, t5=True)  # None without init_from
+    new_config(cfg, cfg.vocab_size)  # a bad shape fails before the slow part
     with world.one_first():
-        base = build.find_base(cfg, t5=True) if cfg.init_from else None
-        cfg = build.settings_for_base(cfg, base, Shape) if base else cfg
-        new_config(cfg, cfg.vocab_size)  # a bad shape fails before the slow part
         data = TextPairs(cfg, base.tokenizer if base else None)
     say(data.report())
     if base:
@@ -127,18 +123,18 @@ def main(cfg: Settings, world: World) -> None:
 
 
 def validate(plan: Plan, model: T5, data: TextPairs) -> dict[str, float]:
-    if not data.references:
+    if not data.val:
         return {}
     rows = min(plan.micro_batch_size or 1, 64)
-    scores, _ = translation.evaluate(model, data.tokenizer, data.references, plan.cfg, rows, plan.world)
+    scores, _ = translation.evaluate(model, data.tokenizer, data.val, plan.cfg, rows, plan.world)
     return {"val_bleu": scores["bleu"], "val_loss": scores["loss"]}
 
 
 def show_samples(cfg: Settings, world: World, model: T5, data: TextPairs, sources: list[list[int]]) -> None:
     if sources:
         with parallel.evaluating(model), world.autocast():
-            texts = translation.translate(model, data.tokenizer, sources, cfg, torch.Generator(world.device))
-        say("\n".join(f"> {source}\n{text}" for source, text in zip(cfg.sample_prompts, texts, strict=True)))
+            written = translation.complete_sources(model, data.tokenizer, sources, cfg, torch.Generator(world.device))
+        say("\n".join(f"> {source}\n{one.text}" for source, one in zip(cfg.sample_prompts, written, strict=True)))
 
 
 def new_config(cfg: Settings, vocab_size: int, start_id: int = 0) -> T5Config:

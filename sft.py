@@ -8,7 +8,6 @@ The base is a run folder, an adapter, or any causal model's folder or hub id. --
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import common  # noqa: F401  # isort: skip  (it reads the code at once, before the slow import of torch)
 
@@ -21,7 +20,6 @@ from common.chat.dataset import Conversations, ConversationSettings, context_of
 from common.chat.images import Gallery, VisionSettings, with_vision
 from common.chat.retention import Retention
 from common.chat.template import TemplateSettings
-from common.chat.tuning import TuneSettings
 from common.console import UserError, notice, say
 from common.optim import clip_and_step, make_optimizer
 from common.parallel import World
@@ -33,8 +31,8 @@ from common.settings import ObjectiveSettings
 from model import Measure, Transformer, nll
 
 
-@dataclass(kw_only=True)
-class Settings(TuneSettings, ObjectiveSettings, VisionSettings, TemplateSettings, ConversationSettings):
+@dataclass
+class Settings(tuning.TuneSettings, ObjectiveSettings, VisionSettings, TemplateSettings, ConversationSettings):
     out_dir: str = "out/sft"
     epochs: float | None = None  # passes over the data; None: 2, unless max_steps or max_minutes is set
     # lengthen a run in epochs to this many steps; None: 60 in sft.py, unless you give the length
@@ -44,7 +42,7 @@ class Settings(TuneSettings, ObjectiveSettings, VisionSettings, TemplateSettings
     preview: int = 0  # print this many examples, with the trained tokens in [[ ]], and exit
     projector_only: bool = False  # with a vision_tower: freeze the language model
 
-    MAIN: ClassVar = ["init_from", "data", "out_dir", "system", "preview", "epochs"]
+    MAIN = ["init_from", "data", "out_dir", "system", "preview", "epochs"]
     MAIN += ["batch_size", "lr", "retain", "lora_rank", "quantize", "val_fraction", "dry_run"]
 
     def __post_init__(self) -> None:
@@ -62,10 +60,9 @@ class Settings(TuneSettings, ObjectiveSettings, VisionSettings, TemplateSettings
 
 def main(cfg: Settings, world: World) -> None:
     # The base model's description, the conversations in its chat format, and a plan. No weights yet.
+    cfg, base = build.with_base(cfg, world)
     with world.one_first():
-        base = build.find_base(cfg)
         base = base._replace(config=with_vision(base.config, cfg))
-    cfg = build.settings_for_base(cfg, base)
     chat_format = chat.for_training(base.tokenizer, cfg)  # it adds chat tokens to a base that has none
     gallery = chat_format.gallery = Gallery.of(base.config)
     data = Conversations(cfg, chat_format, cfg.seed, context=context_of(base.config))
@@ -135,7 +132,7 @@ def main(cfg: Settings, world: World) -> None:
 
             if run.due(cfg.eval_every):
                 run.record(**validate(plan, model, data))
-                show_samples(model, prompts, data.tokenizer, cfg, world)
+                show_samples(plan, model, prompts)
 
 
 def validate(plan: Plan, model: Transformer, data: Conversations) -> dict[str, float]:

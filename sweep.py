@@ -23,6 +23,7 @@ from common.console import UserError, notice, progress, say
 from common.edits.trees import Tree
 from common.evals import comparison, sweeps
 from common.evals.sweeps import Grid, Point
+from common.source import ROOT
 
 
 def parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -39,12 +40,11 @@ def parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
     args, rest = parser.parse_known_args(["--help" if word == "--help=all" else word for word in words])
     if args.seeds < (2 if args.against else 1) or (args.jobs is not None and args.jobs < 1):
         raise UserError("seeds and jobs must be at least 1, and a verdict needs at least 2 seeds")
-    names = {re.sub("=.*", "", word).lstrip("-") for word in [*args.vary, *rest]}
-    if taken := names & {"seed", "out_dir", "overwrite", "dry_run", "preview"}:
+    varied, fixed = set(map(cli.name_of, args.vary)), {cli.name_of(word) for word in rest if word.startswith("--")}
+    if taken := (varied | fixed) & {"seed", "out_dir", "overwrite", "dry_run", "preview"}:
         raise UserError(f"{min(taken)} is not for the runs of a sweep, which sets --seeds and --out_dir for them")
-    fixed = {re.sub("=.*", "", word) for word in rest}
-    if both := [name for name in grid_of(args.vary) if f"--{name}" in fixed]:
-        raise UserError(f"{both[0]} is both varied and fixed. Leave out --{both[0]}")
+    if both := varied & fixed:
+        raise UserError(f"{min(both)} is both varied and fixed. Leave out --{min(both)}")
     return args, rest
 
 
@@ -54,7 +54,7 @@ def grid_of(varied: list[str]) -> Grid:
     for name, _, text in (word.partition("=") for word in varied):
         if not (values := re.findall(r"\[[^\]]*\]|\{[^}]*\}|[^,\s][^,]*", text)):
             raise UserError(f"--vary {name} needs values, as in --vary {name}=1,2")
-        name = name.replace("-", "_")
+        name = cli.name_of(name)
         grid[name] = list(dict.fromkeys([*grid.get(name, []), *map(str.strip, values)]))
     return grid
 
@@ -76,9 +76,12 @@ def slots(jobs: int | None) -> list[dict[str, str]]:
 
 
 def run_all(points: list[Point], seeds: range, jobs: int | None) -> None:
-    """Seed after seed, with the sides in turn, so that a change in the machine's speed meets both."""
+    """Seed after seed, with the sides in turn, so that a change in the machine's speed meets both.
+
+    A run that failed earlier is tried again, since the cause may have passed.
+    """
     in_turn = sorted(points, key=lambda point: list(point.settings.values()))
-    waiting = [(point, seed) for seed in seeds for point in in_turn if not point.is_done(seed)]
+    waiting = [(point, seed) for seed in seeds for point in in_turn if point.status(seed) == sweeps.FAILED]
     free: queue.Queue[dict[str, str]] = queue.Queue()
     for slot in slots(jobs) if waiting else [{}]:
         free.put(slot)
@@ -125,9 +128,10 @@ def main(words: list[str]) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with manifest.claim(out_dir, "sweep") as own:
         own.add({})  # readers of text now pass over the folder
-        trees = [Tree.of_edit(out_dir, args.script, rest, grid, "edit" if args.against else "")]
+        trees = [Tree("edit" if args.against else "", str(ROOT), out_dir, args.script, rest)]
+        trees[0].ask_help(*(f"--{name}={value}" for name, values in grid.items() for value in values))
         if args.against:
-            trees.insert(0, Tree.of_base(out_dir, args.script, rest, args.against))
+            trees.insert(0, Tree("base", args.against, out_dir, args.script, rest))
         sides = [points_of(tree, grid) for tree in trees]
         for points in sides:
             check_inputs(points)

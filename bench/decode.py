@@ -18,8 +18,8 @@ from common.chat import chat
 from common.chat.conversations import Conversation, FieldSettings, parse_prompt
 from common.inference.loaded import Loaded
 from common.sampling import generate
-from common.settings import DeviceSettings, SamplingSettings
-from common.tables.rows import rows_of
+from common.settings import DeviceSettings, FileSettings, SamplingSettings
+from common.tables.rows import rows_for
 
 
 @torch.inference_mode()
@@ -37,7 +37,7 @@ def matmuls_alone(model: torch.nn.Module, batch: int, steps: int = 8) -> float:
 
 def batch_of_chats(args: argparse.Namespace) -> None:
     """Real prompts of different lengths, whose replies stop where the model ends them."""
-    rows = itertools.islice(rows_of(args.prompts), 64)
+    rows = itertools.islice(rows_for(FileSettings(), args.prompts), 64)
     asked = [parse_prompt(row, FieldSettings()).messages for row in rows]
     ours = Loaded(args.model, "cpu", "float32", None)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)

@@ -12,7 +12,8 @@ from pathlib import Path
 import paired  # noqa: F401  (it puts the checkout on the path)
 
 import sft
-from common import cli, files, fitting, hf_config, run, vocabulary
+from common import cli, files, hf_config, run, vocabulary
+from common.plan import FULL
 from model import ModelConfig
 
 SHAPES = {  # width, feed-forward width, layers, query heads, and whether the head is the embedding
@@ -31,7 +32,7 @@ FLAGS = "--dry_run --device=cuda --device_memory=1000 --micro_batch_tokens=2048 
 def planned(base: Path, flags: str) -> float:
     arguments = [f"--init_from={base}", f"--data={base / 'rows.jsonl'}", *FLAGS.split(), *flags.split()]
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        run.start(sft.main, cli.parse(sft.Settings, [*arguments, "--val_fraction=0", "--max_steps=100"]))
+        run.start(sft.main, cli.read(sft.Settings, [*arguments, "--val_fraction=0", "--max_steps=100"]))
     return float(re.findall(r"([\d.]+) GB on each device", output.getvalue())[0])
 
 
@@ -50,7 +51,7 @@ def main() -> None:
             needs = {method: planned(base, flags) for method, flags in METHODS.items()}
             cells = [f"{size:.1f} GB" for size in needs.values()]
             for card in CARDS:
-                room = fitting.FULL * card * 2**30 / 1e9
+                room = FULL * card * 2**30 / 1e9
                 cells.append(next((method for method, size in needs.items() if size <= room), "no"))
             print(f"| Qwen3-{name} | {' | '.join(cells)} |", flush=True)
 

@@ -343,7 +343,7 @@ class Jobs:
     @contextmanager
     def _loaded(self, folder: Path, dtype: str) -> Iterator[tuple[Any, Tokenizer, torch.Generator]]:
         """A model as generate.py runs it, which writes on past its end token."""
-        cfg = cli.parse(DeviceSettings, [f"--device={self.device}", f"--dtype={dtype}"])
+        cfg = cli.read(DeviceSettings, [f"--device={self.device}", f"--dtype={dtype}"])
         with parallel.start(cfg) as world:
             model, tokenizer = hf.load(str(folder), world.device, world.dtype)
             model_check.speed_up(model, world)
@@ -456,7 +456,7 @@ class Jobs:
     def recipe(self, config: str, compiled: bool) -> Result:
         if compiled:
             self._need_compiler()
-        recipe = cli.parse(importlib.import_module("pretrain").Settings, [config, f"--data={self._text()}"])
+        recipe = cli.read(importlib.import_module("pretrain").Settings, [config, f"--data={self._text()}"])
         matmuls = files.read_json(self.scratch / "peak.json")
         # A step of the recipe would take a laptop minutes. A token of these models costs under a GFLOP.
         windows = max(4, matmuls / 1e9 / recipe.seq_len)

@@ -23,7 +23,8 @@ from unittest import mock
 import torch
 from paired import ROOT
 
-from common import cli, devices, files, fitting, hf, memory, parallel, run, stand_in, vocabulary
+from common import cli, devices, files, hf, memory, parallel, run, stand_in, vocabulary
+from common import plan as planning
 from common.stdlib import source_files
 from model import ModelConfig
 
@@ -71,7 +72,7 @@ def count(job: str, kind: str, arguments: list[str]) -> str:
     script = importlib.import_module(job)
     device = pretend_gpu.KINDS[kind].device.type
     flags = [f"--device={device}", "--compile=False", "--check_model=False", "--val_fraction=0", "--max_steps=3"]
-    cfg = cli.parse(script.Settings, [*arguments, *flags])
+    cfg = cli.read(script.Settings, [*arguments, *flags])
     accumulate = parallel.accumulate
 
     sizes = []
@@ -90,7 +91,7 @@ def count(job: str, kind: str, arguments: list[str]) -> str:
         pretend_gpu.gpu(kind, count_bytes=True, skip_matmuls=True) as seen,
         mock.patch.object(devices, "tune_cpu"),  # beside a GPU, it would give each freed tensor back to the system
         mock.patch.object(parallel, "accumulate", two_micro_batches),
-        mock.patch.object(fitting, "_judge", side_effect=fitting._judge) as judge,
+        mock.patch.object(planning, "_judge", side_effect=planning._judge) as judge,
         contextlib.redirect_stdout(io.StringIO()),
     ):
         with contextlib.suppress(Counted):

@@ -37,8 +37,8 @@ print(time.perf_counter() - start)
 # Our stage includes reading, hashing and writing the files; tiktoken's includes none of that.
 STAGE = """
 import pathlib, sys, tempfile, time
-from common import corpus, tokenizer
-text, vocabulary = corpus.RawText([sys.argv[1]], [], 0.01, "text"), tokenizer.Tokenizer.load(sys.argv[2])
+from common import corpus, settings, tokenizer
+text, vocabulary = corpus.RawText(settings.TextSettings(data=sys.argv[1])), tokenizer.Tokenizer.load(sys.argv[2])
 text.survey, vocabulary.encode("warm")
 with tempfile.TemporaryDirectory() as folder:
     start = time.perf_counter()

@@ -18,7 +18,8 @@ from paired import machine, timed
 from common import files, hf, hf_config, stand_in, tensors
 from common.chat import chat
 from common.chat.examples import Examples, ExampleSettings
-from common.tables.rows import rows_of
+from common.settings import FileSettings
+from common.tables.rows import rows_for
 from model import ModelConfig
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -48,7 +49,7 @@ def score(model: object, data: Path, *flags: str) -> float:
 
 def split(data: Path, scratch: Path) -> tuple[list[str], Path]:
     """The flags of a short LoRA run, and a file of rows that it does not train on."""
-    rows = [row.value for row in rows_of(str(data))]
+    rows = [row.value for row in rows_for(FileSettings(), str(data))]
     files.write_rows(scratch / "train.jsonl", rows[32:])
     files.write_rows(scratch / "held.jsonl", rows[:32])
     flags = [f"--init_from={SMOLLM2}", f"--data={scratch / 'train.jsonl'}", f"--val_data={scratch / 'held.jsonl'}"]
@@ -63,7 +64,10 @@ def loss(data: Path, scratch: Path) -> None:
     # In evaluation mode, some CPUs get a kernel that rounds to bfloat16. The model has no dropout.
     theirs = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, device_map="cpu", **options).train()
     examples = Examples(
-        rows_of(str(held_out)), "rows", chat.for_training(hf.find(SMOLLM2).tokenizer), ExampleSettings()
+        rows_for(FileSettings(), str(held_out)),
+        "rows",
+        chat.for_training(hf.find(SMOLLM2).tokenizer),
+        ExampleSettings(),
     )
     total = count = 0
     for ((ids, weights),) in map(examples.__getitem__, range(len(examples))):

@@ -64,7 +64,7 @@ FACTS = {
 
 def opened(name: str) -> Answerer:
     cfg = ModelSettings(temperature=0, max_new_tokens=32)
-    return Answerer(*hf.load(name, torch.device("cpu")), World(torch.device("cpu")), cfg)
+    return Answerer(*hf.load(name, torch.device("cpu")), World(torch.device("cpu")), cfg, batch_size=64)
 
 
 def answers(lm: Answerer, prompts: Any) -> list[str]:

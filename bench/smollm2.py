@@ -17,14 +17,14 @@ from common import hf
 from common.chat import chat
 from common.chat.conversations import Conversation, FieldSettings, parse
 from common.sampling import complete
-from common.settings import SamplingSettings
-from common.tables.rows import rows_of
+from common.settings import FileSettings, SamplingSettings
+from common.tables.rows import rows_for
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
 
 
 def fine_tune(data: Path, scratch: Path, flags: list[str]) -> None:
-    chats = [parse(row, FieldSettings()).messages for row in rows_of(str(data))]
+    chats = [parse(row, FieldSettings()).messages for row in rows_for(FileSettings(), str(data))]
     random.Random(0).shuffle(chats)
     held_out, questions = chats[:64], [messages[0] for messages in chats[:64]]
     train = [messages for messages in chats if messages[0] not in questions]

@@ -31,7 +31,7 @@ GROWTH = {
 
 def stepper(recipe: str, *flags: str) -> tuple[Callable[[int], float], float, int]:
     """A function that gives the mean seconds of so many steps; and a step's FLOPs and tokens."""
-    cfg = cli.parse(pretrain.Settings, [f"config/{recipe}.py", "--data=unused", "--dtype=float32", *flags])
+    cfg = cli.read(pretrain.Settings, [f"config/{recipe}.py", "--data=unused", "--dtype=float32", *flags])
     world = World(CPU, devices.choose_dtype(cfg.dtype, CPU))
     model = Transformer(new_config(cfg, vocab_size=cfg.vocab_size))
     optimizer, scaler = make_optimizer(model, cfg), torch.amp.GradScaler("cpu", enabled=False)

@@ -65,10 +65,9 @@ def main() -> None:
     peer = runpy.run_path(f"{sys.argv[1]}/model.py")
     theirs = megabytes_a_token("nanoGPT", lambda: peer["GPT"](peer["GPTConfig"](bias=False)), loss_at=1)
     config = model.ModelConfig(dim=768, n_layer=12, n_head=12, tie_embeddings=True, seq_len=CONTEXT, vocab_size=50304)
-    with mock.patch.multiple(
-        model,
-        rms_norm=lambda x, weight, eps, _: F.layer_norm(x, weight.shape, weight, None, eps),
-        sdpa=lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, is_causal=True),
+    with (
+        mock.patch.object(F, "rms_norm", lambda x, shape, weight, eps: F.layer_norm(x, shape, weight, None, eps)),
+        mock.patch.object(model, "sdpa", lambda q, k, v, _: F.scaled_dot_product_attention(q, k, v, is_causal=True)),
     ):
         for chunks, name in ((False, "flatlm"), (True, "flatlm, where memory is short")):
             with mock.patch.object(model.Model, "chunks_logits", chunks):

@@ -48,7 +48,7 @@ def beams(sentences: list[str], name: str) -> None:
             texts = [f"translate English to German: {text}" for text in sentences[start : start + size]]
             began = time.perf_counter()
             sources = translation.encode_sources(texts, tokenizer, 512)
-            ours = translation.translate(model, tokenizer, sources, cfg, torch.Generator())
+            ours = [one.text for one in translation.complete_sources(model, tokenizer, sources, cfg, torch.Generator())]
             middle = time.perf_counter()
             inputs = their_tokenizer(texts, padding=True, return_tensors="pt")
             written = theirs.generate(**inputs, num_beams=5, max_new_tokens=40)

@@ -27,7 +27,8 @@ from common import cli, hf, run
 from common.chat import chat
 from common.chat.conversations import FieldSettings, parse, parse_pair
 from common.run import Run
-from common.tables.rows import rows_of
+from common.settings import FileSettings
+from common.tables.rows import rows_for
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
 MODELS = {"sft": BASE, "dpo": f"{BASE}-Instruct", "grpo": f"{BASE}-Instruct"}
@@ -58,7 +59,7 @@ def train_ours(args: argparse.Namespace, scratch: Path, clock: list[float]) -> N
     flags |= {"batch_size": BATCH[args.stage], "epochs": 1, "val_fraction": 0, "device": "cpu", "dtype": args.dtype}
     flags |= {"group_size": GROUP, "max_new_tokens": NEW_TOKENS} if args.stage == "grpo" else {}
     (scratch / "task.py").write_text(f"from __main__ import {args.reward} as reward" if args.stage == "grpo" else "")
-    cfg = cli.parse(script.Settings, [str(scratch / "task.py"), *(f"--{k}={v}" for k, v in flags.items())])
+    cfg = cli.read(script.Settings, [str(scratch / "task.py"), *(f"--{k}={v}" for k, v in flags.items())])
     cfg = cfg.updated(report=lambda row: clock.append(time.perf_counter()))
     run.start(script.main, cfg)
 
@@ -96,7 +97,7 @@ def train_trl(args: argparse.Namespace, scratch: Path, clock: list[float]) -> No
     getattr(trl, f"{args.stage.upper()}Trainer")(
         model=model,
         args=getattr(trl, f"{args.stage.upper()}Config")(str(scratch), **options),
-        train_dataset=datasets.Dataset.from_list([row.value for row in rows_of(str(args.data))]),
+        train_dataset=datasets.Dataset.from_list([row.value for row in rows_for(FileSettings(), str(args.data))]),
         processing_class=tokenizer,
         peft_config=peft.LoraConfig(r=args.lora_rank, target_modules="all-linear") if args.lora_rank else None,
         callbacks=[Clock()],
@@ -107,7 +108,7 @@ def train_trl(args: argparse.Namespace, scratch: Path, clock: list[float]) -> No
 def choose_rows(args: argparse.Namespace, path: Path) -> None:
     """Whole batches from the middle of equal parts of the file sorted by length, in a layout that both read."""
     chat_format, batch, rows = chat.for_training(hf.find(args.model).tokenizer), BATCH[args.stage], []
-    for row in rows_of(str(args.data)):
+    for row in rows_for(FileSettings(), str(args.data)):
         sides = (
             parse_pair(row, FieldSettings(), lambda _: None) if args.stage == "dpo" else [parse(row, FieldSettings())]
         )

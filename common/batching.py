@@ -17,8 +17,10 @@ from torch import Tensor
 
 from common.devices import to_device
 from common.tokenizer import Tokenizer
+from model import IGNORE
 
 T = TypeVar("T")
+Shifted = tuple[Any, Any]  # a sequence's inputs, and its targets with IGNORE where nothing is scored
 
 
 class Data(Protocol):
@@ -27,6 +29,7 @@ class Data(Protocol):
     name: str
     fingerprint: str
     tokenizer: Tokenizer
+    val: Any  # what is held out
     longest: int  # the most tokens that one example lays out
     mean_tokens: float
 
@@ -40,10 +43,10 @@ class Batch(NamedTuple):
     tokens: int  # what it costs: the number of its inputs
     packing: Any = None  # of conversations: a Packing
     weights: Any = None  # (B, T), of the targets
-    examples: Sequence[int] = ()  # which of the step's examples it holds
+    examples: Sequence[int] = ()  # the numbers of the examples that it holds
     counts: Sequence[int] = ()  # of targets, in each of its sequences
     sources: Tensor | None = None  # (B, S), for an encoder
-    target_ids: Any = None  # of running text: the targets as a flat array on the host
+    target_ids: Any = None  # of padded rows: the targets as a flat array on the host
 
     def scored(self, values: Tensor) -> Tensor:
         """Of (B, T, ...), the entries that have a target: (N, ...), sequence after sequence."""
@@ -66,6 +69,23 @@ class Batch(NamedTuple):
 
     def to_device(self, values: Tensor) -> Tensor:
         return to_device(values, self.inputs.device)
+
+
+def padded(rows: Sequence[Any]) -> Tensor:
+    # NumPy 1 on Windows would choose int32, which losses refuse.
+    table = np.full((len(rows), max(map(len, rows))), IGNORE, dtype=np.int64)
+    for line, row in zip(table, rows, strict=True):
+        line[: len(row)] = row
+    return torch.from_numpy(table)
+
+
+def stack(rows: Sequence[Shifted], device: torch.device) -> Batch:
+    """Padded on the right, where no token sees it. No rows give no targets, which keeps a process in step."""
+    inputs, targets = map(padded, zip(*rows or [([0], [IGNORE])], strict=True))
+    scored = targets != IGNORE
+    target_ids, tokens = targets[scored].numpy(), sum(len(ids) for ids, _ in rows)
+    inputs, targets, weights = (to_device(one, device) for one in (inputs.clamp(min=0), targets, scored.float()))
+    return Batch(inputs, targets, len(target_ids), tokens, weights=weights, target_ids=target_ids)
 
 
 def stable_hash(*parts: object) -> int:

@@ -71,28 +71,29 @@ class Plan:
         return bool(self.cfg.quantize) and self.world.device.type == "cuda" and self.world.size == 1
 
 
-def find_base(cfg: RunSettings, t5: bool = False) -> Stored:
-    """The model that `init_from` names, with the sliding window and any added fields that the user has set."""
-    base = hf.find(str(cfg.init_from), t5, download=not cfg.dry_run)
-    if base.config.is_foreign:
-        return base
-    settable = {"sliding_window", "full_layers", *(field.name for field in user_fields())}
-    changes = {name: getattr(cfg, name) for name in sorted(settable & cfg.given)}
-    for name, value in changes.items():
-        if value != getattr(base.config, name):
-            notice(f"{cfg.init_from} was trained with {name}={getattr(base.config, name)}, and goes on with {value}")
-    return base._replace(config=replace(base.config, **changes))
+def with_base(cfg: _Settings, world: World, shape: Any = None, t5: bool = False) -> tuple[_Settings, Any]:
+    """The Stored model that `init_from` names, if any, and the settings with what that decides.
 
-
-def settings_for_base(cfg: _Settings, base: Any, shape: Any = None) -> _Settings:
-    """The settings, with what the base model decides: an adapter's rank, 4-bit weights, or a limit on the context.
-
-    It also overrules the settings in the dataclass `shape`.
+    It overrules the settings in the dataclass `shape`, but for a sliding window and the fields that an edit has added.
     """
-    for field in fields(shape) if shape else ():
-        asked, actual = getattr(cfg, field.name), getattr(base.config, field.name)
-        if field.name in cfg.given and asked != actual:
-            cfg.pass_over([field.name], f"init_from sets the architecture, in which {field.name} is {actual}")
+    if not cfg.init_from:
+        return cfg, None
+    with world.one_first():  # one process downloads, and the others find it done
+        base = hf.find(cfg.init_from, t5, download=not cfg.dry_run)
+    settable = {"sliding_window", "full_layers", *(field.name for field in user_fields())}
+    overruled = {field.name for field in fields(shape)} if shape else set()
+    for name in sorted(cfg.given & (settable | overruled)):
+        asked, actual = getattr(cfg, name), getattr(base.config, name)
+        if asked != actual and name in settable and not base.config.is_foreign:
+            notice(f"{cfg.init_from} was trained with {name}={actual}, and goes on with {asked}")
+            base = base._replace(config=replace(base.config, **{name: asked}))
+        elif asked != actual:
+            cfg.pass_over([name], f"init_from sets the architecture, in which {name} is {actual}")
+    return _suited(cfg, base), base
+
+
+def _suited(cfg: _Settings, base: Stored) -> _Settings:
+    """With an adapter's rank, 4-bit weights, or a limit on the context."""
     if base.adapter and (cfg.lora_rank or "lora_rank" not in cfg.given):  # with lora_rank=0 it is merged
         cfg = cfg.updated(lora_rank=base.adapter.rank)
         notice(f"going on with the adapter {cfg.init_from} on {base.adapter.base_name}, at its own rank and scale")

@@ -14,9 +14,8 @@ from torch import Tensor
 
 from common import files, hf, kept, sharding, tensors, upgrade
 from common.console import UserError, notice
-from common.kept import Kept
+from common.files import Json
 from common.optim import UNSHARDED, Optimizer
-from common.state import join, split
 from common.stored import is_adapter
 from common.tokenizer import Tokenizer
 
@@ -26,13 +25,15 @@ class Learner(NamedTuple):
     optimizer: Optimizer
 
 
-def write(
-    folder: Path | None, policy: Learner, critic: Learner | None, tokenizer: Tokenizer, state: dict, others: Kept | None
-) -> dict:
+Learners = dict[str, Learner]  # by the prefix of their files, which is empty for the policy
+
+
+def write(folder: Path | None, learners: Learners, tokenizer: Tokenizer, state: dict, others: kept.Kept) -> dict:
     """Fill an empty folder, and return the state that `seal` adds. All processes but the one that writes pass None."""
-    (hf.save_adapter if policy.model.adapter else hf.save)(folder, policy.model, tokenizer)
-    state = state | {"kept": kept.save(folder, others or {})}
-    for prefix, learner in _by_prefix(policy, critic):
+    policy = learners[""].model
+    (hf.save_adapter if policy.adapter else hf.save)(folder, policy, tokenizer)
+    state = state | {"kept": kept.save(folder, others)}
+    for prefix, learner in learners.items():
         model = learner.model
         state[f"{prefix}optimizer"] = _save_optimizer(folder, f"{prefix}optimizer", learner)
         state[f"{prefix}optimizer_steps"] = int(getattr(learner.optimizer, "steps", 0))
@@ -54,9 +55,9 @@ def seal(folder: Path, state: dict) -> None:
     files.write_versioned(folder / "state.json", version | state | {"digest": files.digest(state)})
 
 
-def load(folder: Path, policy: Learner, critic: Learner | None, others: Kept | None = None) -> dict[str, Any]:
+def load(folder: Path, learners: Learners, others: kept.Kept) -> Json:
     state = files.read_versioned(folder / "state.json")
-    for prefix, learner in _by_prefix(policy, critic):
+    for prefix, learner in learners.items():
         if not prefix and is_adapter(folder):
             learner.model.adapter.load(folder)
             if trained := learner.model.adapter.beside_matrices():
@@ -67,7 +68,7 @@ def load(folder: Path, policy: Learner, critic: Learner | None, others: Kept | N
             hf.load_weights(learner.model, folder)
         _load_optimizer(folder, f"{prefix}optimizer", state.get(f"{prefix}optimizer"), learner)
         learner.optimizer.steps = state[f"{prefix}optimizer_steps"]
-    kept.load(folder, state.get("kept", {}), others or {}, next(policy.model.parameters()).device)
+    kept.load(folder, state.get("kept", {}), others, next(learners[""].model.parameters()).device)
     return state
 
 
@@ -84,29 +85,29 @@ def _foreign(optimizer: Any) -> Any:
     return None if isinstance(inner, Optimizer) else inner
 
 
-def _save_optimizer(folder: Path | None, stem: str, learner: Learner) -> dict[str, Any]:
+def _save_optimizer(folder: Path | None, stem: str, learner: Learner) -> Json:
     """Write the tensors, and return the rest. State goes by its parameter's name, so that it can be sharded anew."""
     memory, foreign = learner.optimizer.state, _foreign(learner.optimizer)
     found: dict[str, Tensor] = {}
     by_name = {}
     for name, param in _parameters(learner).items():
         if param in memory:
-            by_name[name] = split(memory[param], name, found)
+            by_name[name] = kept.split(memory[param], name, found)
     outline = {"kind": type(foreign).__name__ if foreign else None, "parameters": by_name}
     if foreign:  # it may also keep state in its groups, or under keys that are no parameters
         groups = [{key: group[key] for key in group if key != "params"} for group in foreign.param_groups]
         groups = [{key: value for key, value in group.items() if not callable(value)} for group in groups]
         shared = {key: value for key, value in memory.items() if not isinstance(key, Tensor)}
-        outline["rest"] = split([groups, shared], "#", found)
+        outline["rest"] = kept.split([groups, shared], "#", found)
     named = ((name, tensor.clone() if foreign else tensor) for name, tensor in found.items())  # two may share memory
     tensors.save(folder, stem, named, tensors.shard_bytes(learner.model))
     return outline
 
 
-def _load_optimizer(folder: Path, stem: str, outline: dict[str, Any] | None, learner: Learner) -> None:
-    outline = outline or upgrade.flat_outline(tensors.index(folder, stem))
+def _load_optimizer(folder: Path, stem: str, outline: Json | None, learner: Learner) -> None:
+    read = tensors.readers(folder, stem)
+    outline = outline or upgrade.flat_outline(read)
     params, foreign = _parameters(learner), _foreign(learner.optimizer)
-    read = tensors.reader(folder, stem)
     kind = type(foreign).__name__ if foreign else None
     if kind != outline["kind"] or outline["parameters"].keys() - params.keys():
         was, now = (name or "flatlm's own" for name in (outline["kind"], kind))
@@ -121,16 +122,12 @@ def _load_optimizer(folder: Path, stem: str, outline: dict[str, Any] | None, lea
         return values.to(param.device, copy=True)
 
     for name, part in outline["parameters"].items():
-        learner.optimizer.state[params[name]] = join(part, read, partial(place, params[name]))
+        learner.optimizer.state[params[name]] = kept.join(part, read, partial(place, params[name]))
     if foreign:
-        groups, shared = join(outline["rest"], read, partial(place, next(iter(params.values()))))
+        groups, shared = kept.join(outline["rest"], read, partial(place, next(iter(params.values()))))
         foreign.state.update(shared)
         for group, stored in zip(foreign.param_groups, groups, strict=True):
             group.update(stored)
-
-
-def _by_prefix(policy: Learner, critic: Learner | None) -> list[tuple[str, Learner]]:
-    return [("", policy), ("critic-", critic)] if critic else [("", policy)]
 
 
 def _trained(model: torch.nn.Module) -> dict[str, torch.Tensor]:

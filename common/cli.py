@@ -22,18 +22,18 @@ from typing import Any, Literal, TypeVar
 
 from common import upgrade
 from common.console import UserError, excerpt, notice, printable, rank
-from common.settings import ROOT, BaseSettings, check_size
+from common.settings import LIMITS, BaseSettings, check_size, default_of
+from common.source import ROOT
 
 S = TypeVar("S", bound=BaseSettings)
 Assignment = tuple[str, str, list]  # where it stands, the setting's name, and the ways in which its value can be read
 
 # The heading in --help=all of the settings that each class declares. A script's own come first.
 _GROUPS = {
-    "data": "RowSettings TextSettings SourceSettings FileSettings FieldSettings ExampleSettings PairSettings "
-    "SplitSettings",
+    "data": "RowSettings TextSettings SourceSettings FileSettings FieldSettings ExampleSettings PairSettings",
     "tokenizer and cache": "TokenizerSettings CacheSettings",
     "chat format": "TemplateSettings",
-    "model": "Architecture Shape _AddedSettings ChoiceSettings",
+    "model": "Architecture Shape _AddedSettings",
     "LoRA and 4 bits": "LoraSettings QuantizeSettings",
     "the run": "RunSettings",
     "length and schedule": "ScheduleSettings",
@@ -84,16 +84,12 @@ def _use_utf8() -> None:
                 stream.reconfigure(encoding="utf-8", errors=errors)
 
 
-def parse(settings: type[S], arguments: list[str]) -> S:
-    files: list[Path] = []
-    values = _values(settings, _assignments(arguments, settings, files))
-    flags = {word.partition("=")[0][2:].replace("-", "_") for word in arguments if word.startswith("--")}
-    return settings(**values).updated(given=set(values), flags=flags, config_files=files)
-
-
 def read(settings: type[S], arguments: list[str]) -> S:
     """The settings of a command. Data sets that it names are fetched, and a resumed run reads as it began."""
-    cfg = parse(settings, arguments)
+    files: list[Path] = []
+    values = _values(settings, _assignments(arguments, settings, files))
+    flags = {name_of(word) for word in arguments if word.startswith("--")}
+    cfg = settings(**values).updated(given=set(values), flags=flags, config_files=files)
     if "hf:" in f"{getattr(cfg, 'data', '')}{getattr(cfg, 'val_data', '')}":
         from common.tables import hub_data
 
@@ -115,7 +111,7 @@ def _values(settings: type, assignments: Iterable[Assignment]) -> dict[str, Any]
     """The settings that these assignments change, each of its type and within its bounds."""
     kinds = _kinds(settings)
     rivals = [group for base in settings.__mro__ for group in vars(base).get("ONE_OF", [])]
-    bounds = {name: pair for base in settings.__mro__ for name, pair in vars(base).get("LIMITS", {}).items()}
+    bounds = LIMITS | getattr(settings, "LIMITS", {})
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
     for origin, name, readings in assignments:
@@ -145,7 +141,7 @@ def _assignments(arguments: list[str], settings: type, files: list[Path]) -> Ite
         argument = queue.pop(0)
         if argument.startswith("--"):
             flag, equals, text = argument.partition("=")
-            name = flag[2:].replace("-", "_")
+            name = name_of(flag)
             if not equals and name in kinds:
                 text = _take_value(flag, _options(kinds[name]), queue)
             yield "command line", name, _readings(text)
@@ -159,6 +155,10 @@ def _assignments(arguments: list[str], settings: type, files: list[Path]) -> Ite
                 yield argument, name, [value]
         if others:
             notice(f"{argument}: this script does not use {', '.join(others)}")
+
+
+def name_of(flag: str) -> str:
+    return flag.removeprefix("--").partition("=")[0].replace("-", "_")
 
 
 def _take_value(flag: str, options: list[Any], queue: list[str]) -> str:
@@ -290,8 +290,7 @@ def describe(settings: type, arguments: list[str], everything: bool) -> str:
 
 
 def defaults(settings: type) -> dict[str, Any]:
-    fields = (field for field in dataclasses.fields(settings) if field.init)
-    return {one.name: one.default_factory() if callable(one.default_factory) else one.default for one in fields}
+    return {field.name: default_of(field) for field in dataclasses.fields(settings) if field.init}
 
 
 def groups(settings: type) -> dict[str, list[str]]:

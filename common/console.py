@@ -1,5 +1,6 @@
 """What the user sees: results on stdout, progress and errors on stderr, and a copy in the run's log."""
 
+import importlib
 import os
 import re
 import sys
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from tqdm import tqdm
+
+from common.source import IS_INSTALLED, ROOT
 
 _CONTROL = re.compile(r"(?!\t|\r?\n)[\x00-\x1f\x7f-\x9f]")
 
@@ -106,9 +109,14 @@ def excerpt(value: object, limit: int = 80) -> str:
     return text if len(text) <= limit else text[:limit] + "..."
 
 
-def missing(extra: str, purpose: str) -> UserError:
-    """The error for an absent package. A checkout is named by its path, so that pip looks nowhere else."""
-    root = Path(__file__).resolve().parent.parent
-    is_installed = root.parent.name in ("site-packages", "dist-packages")
-    target = f'"flatlm[{extra}]"' if is_installed else f'-e "{root}[{extra}]"'
-    return UserError(f"{purpose} needs the extra `{extra}`. Install it with: pip install {target}")
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def library(module: str, extra: str, purpose: str) -> Any:
+    """Import what only some commands need. A checkout is named by its path, so that pip looks nowhere else."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        target = f'"flatlm[{extra}]"' if IS_INSTALLED else f'-e "{ROOT}[{extra}]"'
+        raise UserError(f"{purpose} needs the extra `{extra}`. Install it with: pip install {target}") from error

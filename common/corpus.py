@@ -10,20 +10,21 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from common import files, finding
 from common.console import UserError, excerpt, progress
 from common.cpus import cores
-from common.finding import BLOCK, UTF8, notice_once
-from common.settings import FileSettings
+from common.files import Json
+from common.finding import BLOCK, as_list, notice_once
+from common.settings import FileSettings, TextSettings
 from common.tokenizer import Tokenizer
 from common.upgrade import FORMER_READING
 
 if TYPE_CHECKING:
-    from common.tables.records import Row
+    from common.tables.rows import Row
 
 # A word ends here, so a cut changes no token. A space is tried first, since some tokenizers split only there.
 _SPACE = re.compile(r"(?<=[^\W_]) ")
@@ -55,24 +56,14 @@ class Survey:
 class RawText:
     """A text file is one document, and so is a row of a table."""
 
-    def __init__(
-        self,
-        data: list[str],
-        val_data: list[str],
-        val_fraction: float,
-        text_field: str,
-        cfg: FileSettings | None = None,
-        split: finding.Split = "train",
-        max_tokens: int | None = None,
-    ) -> None:
-        self.data, self.val_data, self.text_field = data, val_data, text_field
-        self.cfg, self.max_tokens = cfg or FileSettings(), max_tokens
-        self.files, self.val_files, self.passed, report = finding.files_for(self.cfg, data, split, val_data)
-        self.val_fraction = 0.0 if self.val_files else val_fraction
-        suffixes = [finding.suffix(path) for path in self.files + self.val_files]
-        several = len(suffixes) > 1 or any(suffix in finding.TABLES for suffix in suffixes)
+    def __init__(self, cfg: TextSettings, split: finding.Split = "train") -> None:
+        self.cfg, self.data, self.val_data = cfg, as_list(cfg.data), as_list(cfg.val_data)
+        self.text_field, self.max_tokens = cfg.text_field, cfg.data_tokens
+        self.files, self.val_files, self.passed, report = finding.files_for(cfg, self.data, split, self.val_data)
+        self.val_fraction = 0.0 if self.val_files else cfg.val_fraction
+        several = len(self.files + self.val_files) > 1 or any(map(finding.is_table, self.files))
         holds_out = bool(self.val_fraction or self.val_files)
-        self._finds_copies = several and holds_out and self.cfg.use_splits not in finding.RELEASES
+        self._finds_copies = several and holds_out and not self.cfg.is_former
         if report:
             notice_once(report)
 
@@ -86,13 +77,13 @@ class RawText:
         contents = [(finding.suffix(path), digest) for path, digest in self.digests.items()]
         parts = [files.FORMAT, contents, len(self.files), self.val_fraction, self.text_field]
         # What follows is added only where it matters, so that earlier runs and caches keep their keys.
-        if self.cfg.encoding != UTF8:
+        if self.cfg.encoding != "utf-8":
             parts.append(self.cfg.encoding)
         if self.max_tokens:
             parts.append(self.max_tokens)
         if self.cfg.quotes is not None:
             parts.append(f"quotes={self.cfg.quotes}")
-        if self.cfg.use_splits not in finding.RELEASES and ".xlsx" in dict(contents):
+        if not self.cfg.is_former and ".xlsx" in dict(contents):
             parts.append("as shown")  # the cache may hold the tokens of an earlier release, which read cells otherwise
         if self._finds_copies:
             parts.append("copies on one side")
@@ -164,11 +155,10 @@ class RawText:
 
     def _blocks(self, path: Path) -> Iterator[tuple[str, bool, bool]]:
         """A file's text, with whether each block is the first and the last of its document."""
-        if finding.suffix(path) in finding.TABLES:
-            from common.tables.records import read_rows
+        if finding.is_table(path):
+            from common.tables.rows import read_rows
 
-            former = self.cfg.use_splits in finding.RELEASES
-            for row in read_rows(path, None, self.cfg.encoding, {self.text_field}, self.cfg.quotes, former):
+            for row in read_rows(path, self.cfg):
                 yield self._text_of(row, path), True, True
             return
         blocks = finding.read_text(path, self.cfg.encoding)
@@ -318,7 +308,7 @@ def _stamp(path: Path) -> list[int]:
     return [path.stat().st_size, path.stat().st_mtime_ns]
 
 
-def raw_files(meta: dict[str, Any]) -> tuple[list[Path], list[Path]]:
+def raw_files(meta: Json) -> tuple[list[Path], list[Path]]:
     """The training and validation files that the `data` of a prepared folder names today."""
     cfg = FileSettings(**{name: meta.get(name, value) for name, value in FORMER_READING.items()})
     with suppress(UserError):  # a file is gone, or holds no text any more
@@ -326,7 +316,7 @@ def raw_files(meta: dict[str, Any]) -> tuple[list[Path], list[Path]]:
     return [], []
 
 
-def changed_files(meta: dict[str, Any]) -> list[str]:
+def changed_files(meta: Json) -> list[str]:
     """Raw files that were edited, added or removed since a folder was prepared from them."""
     before = meta["files"]
     now = {str(path) for paths in raw_files(meta) for path in paths}
@@ -341,7 +331,7 @@ def changed_files(meta: dict[str, Any]) -> list[str]:
     return sorted(now ^ set(before)) + sorted(filter(differs, now & set(before)))
 
 
-def describe(meta: dict[str, Any]) -> str:
+def describe(meta: Json) -> str:
     lines = []
     for split in SPLITS:
         documents, tokens, size = (meta[split][name] for name in ("documents", "tokens", "bytes"))
@@ -350,7 +340,7 @@ def describe(meta: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def describe_left_out(meta: dict[str, Any], passed: dict[Path, str]) -> str:
+def describe_left_out(meta: Json, passed: dict[Path, str]) -> str:
     lines = [finding.describe_passed(passed)]
     if meta["empty_rows"]:
         lines.append(f"rows without text: {meta['empty_rows']:,}")

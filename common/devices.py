@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from common.console import UserError, notice
+from common.console import UserError, first_line, notice
 from common.cpus import cores
 
 # Dense half-precision TFLOP/s from NVIDIA's data sheets, by a part of the GPU's name. The first match counts.
@@ -73,15 +73,13 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 def host_memory() -> float:
     """One process's part of the RAM or, if that is lower, of a container's or a job's limit. In bytes."""
-    return _all_host_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def _all_host_memory() -> float:
     if sys.platform == "win32":
         kilobytes = ctypes.c_ulonglong()
         ctypes.windll.kernel32.GetPhysicallyInstalledSystemMemory(ctypes.byref(kilobytes))
-        return 1024 * kilobytes.value or math.inf  # some virtual machines do not tell
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits()])
+        total = 1024 * kilobytes.value or math.inf  # some virtual machines do not tell
+    else:
+        total = min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits()])
+    return total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _cgroup_limits() -> list[int]:
@@ -145,7 +143,7 @@ def compiler_problem(device: torch.device) -> str | None:
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except Exception as error:  # a missing compiler, missing headers, no Triton, too old a GPU
-        return str(error).strip().partition("\n")[0]
+        return first_line(error)
     return None
 
 

@@ -5,16 +5,15 @@ The record decides whether a command may resume a run, or branch from one of its
 
 import dataclasses
 import os
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from common import checkpoint, files, hf, hub
 from common.build import Plan
 from common.console import UserError, notice
+from common.files import Json
 from common.hf_config import user_fields
 from common.upgrade import upgrade
-
-Record = dict[str, Any]
 
 OVERWRITE = "--overwrite starts afresh, or choose another out_dir"
 # A checkpoint holds these entries of the record, so that a copy of it is enough to branch from.
@@ -22,10 +21,9 @@ IN_CHECKPOINT = ("stage", "settings", "data_name", "data_fingerprint", "base_fin
 # Like the model's shape, these decide the weights, the optimizer's state, and which examples a step takes.
 _KEPT_BY_BRANCH = {"optimizer", "lora_rank", "lora_alpha", "lora_targets", "freeze", "quantize"}
 _KEPT_BY_BRANCH |= {"seed", "batch_size", "shuffle", "data_weights", "val_fraction"}
-_ONLY_WEIGHTS = "To take only its weights, give it as init_from"
 
 
-def describe(stage: str, plan: Plan, vision_tower: str | None) -> tuple[Record, dict[str, object]]:
+def describe(stage: str, plan: Plan, vision_tower: str | None) -> tuple[Json, dict[str, object]]:
     """The record of this command's run, and by setting the files that it reads."""
     cfg, base, settings = plan.cfg, plan.base, plan.cfg.values()
     teacher = hf.find(settings["teacher"]) if isinstance(settings.get("teacher"), str) else None
@@ -40,7 +38,8 @@ def describe(stage: str, plan: Plan, vision_tower: str | None) -> tuple[Record, 
         "data_fingerprint": plan.data.fingerprint,
         "base_fingerprint": base and base.fingerprint,
         "teacher_fingerprint": teacher and teacher.fingerprint,
-        "vision_tower_fingerprint": tower and _weights_digest(tower),
+        "vision_tower_fingerprint": tower
+        and files.digest([*map(files.file_digest, sorted(tower.glob("*.safetensors")))]),
     }
     folders = {
         "init_from": [base.folder, base.top_folder] if base else [],
@@ -48,7 +47,9 @@ def describe(stage: str, plan: Plan, vision_tower: str | None) -> tuple[Record, 
         "vision_tower": [tower] if tower else [],
         "tokenizer": [Path(settings["tokenizer"]).expanduser()] if settings.get("tokenizer") else [],
     }
-    inputs: dict[str, object] = {name: value for name, value in settings.items() if _names_input(name, value)}
+    # Data may be a folder or a glob. Any other setting may name a file, also one that the user has added.
+    inputs = {name: value for name, value in settings.items() if os.path.isfile(os.path.expanduser(str(value)))}
+    inputs |= {"data": cfg.data, "val_data": cfg.val_data}
     for name, paths in folders.items():
         inputs[name] = [file for path in paths for file in (path, *path.glob("*")) if file.is_file()]
     return record, inputs | {"config": cfg.config_files}
@@ -60,47 +61,37 @@ def _as_json(value: object) -> object:
     return "a function" if callable(value) else value
 
 
-def _weights_digest(folder: Path) -> str:
-    return files.digest([files.file_digest(path) for path in sorted(folder.glob("*.safetensors"))])
-
-
-def _names_input(name: str, value: object) -> bool:
-    """Data may be a folder or a glob. Any other setting may name a file, also one that the user has added."""
-    return name in ("data", "val_data") or (isinstance(value, str) and os.path.isfile(os.path.expanduser(value)))
-
-
-def _changed(old: Record, new: Record, free: set[str]) -> list[str]:
+def _changed(old: Json, new: Json, names: Iterable[str]) -> list[str]:
     """The settings that differ. One that the old run lacks is newer than it, and does not count."""
     before, now = old["settings"], new["settings"]
-    return [name for name in now if name not in free and name in before and before[name] != now[name]]
+    return sorted(name for name in before.keys() & now.keys() & names if before[name] != now[name])
 
 
-def _contrast(old: Record, new: Record, names: list[str]) -> str:
-    return "; ".join(f"{name}={old['settings'][name]!r}, not {new['settings'][name]!r}" for name in names)
+def check_same(folder: Path, old: Json, new: Json, names: Iterable[str], advice: str) -> None:
+    """Refuse to go on with another experiment. `names` are the settings that must not have changed."""
 
+    def refuse(what: str) -> None:
+        raise UserError(f"{folder} holds a run {what}. {advice}")
 
-def check_same(folder: Path, old: Record, new: Record, free: set[str]) -> None:
-    """Refuse to resume another experiment. Only the settings in `free` may change."""
+    before, now = old["settings"], new["settings"]
     if old["stage"] != new["stage"]:
-        raise UserError(f"{folder} holds a run of {old['stage']}, not of {new['stage']}. {OVERWRITE}")
-    if names := _changed(old, new, free):
-        same = " ".join(f"--{name}={old['settings'][name]}" for name in names)
-        raise UserError(f"{folder} holds a run with {_contrast(old, new, names)}. {same} goes on with it; {OVERWRITE}")
-    if old["base_fingerprint"] != new["base_fingerprint"]:
-        was, now = (f"{one['settings']['init_from']} (fingerprint {one['base_fingerprint']})" for one in (old, new))
-        raise UserError(f"{folder} holds a run with init_from={was}, not {now}. {OVERWRITE}")
-    for name in ("teacher", "vision_tower"):
-        was, now = (one.get(f"{name}_fingerprint", "") for one in (old, new))
-        if was and now and was != now:
-            change = f"its fingerprint has changed from {was} to {now}"
-            raise UserError(f"{folder} holds a run with another {name}: {change}. Put it back; {OVERWRITE}")
-    if old["data_fingerprint"] != new["data_fingerprint"]:
-        was, now = (f"{one['data_name']} (fingerprint {one['data_fingerprint']})" for one in (old, new))
-        how = f"{was}, not {now}" if old["data_name"] != new["data_name"] else f"{was} has changed to {now}"
-        raise UserError(f"{folder} holds a run on other data or tokens: {how}. {OVERWRITE}")
+        refuse(f"of {old['stage']}, not of {new['stage']}")
+    if changed := _changed(old, new, names):
+        contrast = "; ".join(f"{name}={before[name]!r}, not {now[name]!r}" for name in changed)
+        refuse(f"with {contrast}. {' '.join(f'--{name}={before[name]}' for name in changed)} goes on with it")
+    read = {
+        "base": f"with init_from={before['init_from']}",
+        "teacher": "with another teacher",
+        "vision_tower": "with another vision_tower",
+        "data": f"on other data or tokens, from {old['data_name']}",
+    }
+    for name, what in read.items():
+        was, has = (one.get(f"{name}_fingerprint") for one in (old, new))
+        if was != has and (was and has or name == "base"):  # an older record lacks some
+            refuse(f"{what}: the fingerprint has changed from {was} to {has}")
 
 
-def check_longer(folder: Path, old: Record, new: Record, saved_step: int) -> None:
+def check_longer(folder: Path, old: Json, new: Json, saved_step: int) -> None:
     """A run's length may grow, but not shrink."""
     (before, old_unit), (now, unit) = old["length"], new["length"]
     if unit == "steps" and old_unit != "steps":
@@ -113,7 +104,7 @@ def check_longer(folder: Path, old: Record, new: Record, saved_step: int) -> Non
     )
 
 
-def check_branch(folder: Path, new: Record, plan: Plan, model_config: Any) -> None:
+def check_branch(folder: Path, new: Json, plan: Plan) -> None:
     """Refuse a branch that could not go on from the checkpoint in `folder` as that checkpoint's run would."""
     if damage := checkpoint.damage(folder):
         raise UserError(f"branch_from={folder} is damaged: {damage}")
@@ -126,17 +117,11 @@ def check_branch(folder: Path, new: Record, plan: Plan, model_config: Any) -> No
     if "settings" not in old:
         notice(f"warning: {folder} does not say how it was trained. Give the same data, seed and batch_size")
         return
-    if old["stage"] != new["stage"]:
-        raise UserError(f"{folder} is from {old['stage']}, not from {new['stage']}. {_ONLY_WEIGHTS}")
-    shape = {field.name for field in dataclasses.fields(model_config)} - {"dropout"}
+    shape = {field.name for field in dataclasses.fields(plan.config)} - {"dropout"}
     shape -= {field.name for field in user_fields()}  # such a field may be a loss's weight
-    changed = _changed(old, new, plan.cfg.FREE | {"branch_from"})
-    if fixed := [name for name in changed if name in shape | _KEPT_BY_BRANCH]:
-        changes = _contrast(old, new, fixed)
-        raise UserError(f"{folder} was trained with {changes}, and a branch keeps that. {_ONLY_WEIGHTS}")
-    if old["data_fingerprint"] != new["data_fingerprint"]:
-        raise UserError(f"{folder} was trained on other data or tokens, from {old['data_name']}. {_ONLY_WEIGHTS}")
-    if old["base_fingerprint"] != new["base_fingerprint"]:
-        raise UserError(f"{folder} began from init_from={old['settings']['init_from']}, and a branch needs that base")
+    free = plan.cfg.FREE | {"branch_from"}
+    advice = "A branch keeps that. To take only the weights, give the checkpoint as init_from"
+    check_same(folder, old, new, (shape | _KEPT_BY_BRANCH) - free, advice)
+    changed = _changed(old, new, new["settings"].keys() - free)
     changes = ", ".join(f"{name}={new['settings'][name]!r}" for name in changed)
     notice(f"branching at step {state['step']:,}" + (f", with {changes}" if changes else ""))

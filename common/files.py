@@ -8,9 +8,11 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
+
+from filelock import FileLock, Timeout
 
 from common.console import UserError
 
@@ -19,6 +21,7 @@ ADAPTER_FORMAT = 2  # of a model folder or checkpoint that holds an adapter with
 _PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 1.6)  # seconds between tries, under five in all
 _STAMP = "flatlm-draft"  # marks a folder of unfinished work, which may be deleted
 _T = TypeVar("_T")
+Json = dict[str, Any]  # an object with named fields: a row, a config, a record
 
 
 def retry(action: Callable[..., _T], *arguments: Any, **options: Any) -> _T:
@@ -37,7 +40,7 @@ def read_json(path: Path) -> Any:
         raise UserError(f"{path} is not valid JSON: {error}") from error
 
 
-def read_versioned(path: Path) -> dict[str, Any]:
+def read_versioned(path: Path) -> Json:
     content = read_json(path)
     if not isinstance(content, dict) or "flatlm_format" not in content:
         raise UserError(f"{path} was written by another tool. Choose another folder")
@@ -47,7 +50,7 @@ def read_versioned(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_if_ours(path: Path) -> dict[str, Any]:
+def read_if_ours(path: Path) -> Json:
     """The content of a versioned file. It is empty if the file is missing, damaged or another tool's."""
     with suppress(UserError, OSError):
         return read_versioned(path)
@@ -67,7 +70,7 @@ def write_rows(path: Path, rows: Iterable[Any]) -> None:
     write_text(path, "".join(map(json_line, rows)))
 
 
-def write_versioned(path: Path, content: dict[str, Any]) -> None:
+def write_versioned(path: Path, content: Json) -> None:
     write_json(path, {"flatlm_format": FORMAT} | content)
 
 
@@ -104,6 +107,11 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def sync_all(folder: Path) -> None:
+    for path in [*folder.rglob("*"), folder]:
+        sync(path)
+
+
 def make_draft(path: Path) -> Path:
     """An empty, hidden folder beside `path`. It lies in a wrapper folder, which a stamp file marks as ours."""
     for number in itertools.count():
@@ -126,14 +134,8 @@ def _clear(wrapper: Path) -> None:
     if wrapper.is_symlink() or not wrapper.is_dir():
         return
     if (wrapper / _STAMP).is_file():
-        target = wrapper.with_name(wrapper.name[1:].rpartition(".flatlm")[0])
-        if (wrapper / "old").exists() and not os.path.lexists(target):  # `new_folder` was between its two renames
-            retry((wrapper / "old").rename, target)
-        for part in (wrapper / "new", wrapper / "old"):
-            if part.is_dir() and not part.is_symlink():
-                retry(shutil.rmtree, part)
-            else:
-                retry(part.unlink, missing_ok=True)
+        if (wrapper / "new").exists():
+            retry(shutil.rmtree, wrapper / "new")
         retry((wrapper / _STAMP).unlink)
     with suppress(OSError):  # a folder that is not empty stays
         retry(wrapper.rmdir)
@@ -141,7 +143,7 @@ def _clear(wrapper: Path) -> None:
 
 def recover(parent: Path) -> None:
     """Tidy up after writes in `parent` that were cut short."""
-    for wrapper in list(parent.glob(".?*.flatlm*.new")):
+    for wrapper in [] if parent.is_symlink() else list(parent.glob(".?*.flatlm*.new")):
         _clear(wrapper)
 
 
@@ -174,12 +176,28 @@ def drafting(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """An empty folder to fill, which then replaces `path` as a whole."""
+    """An empty folder to fill, which then appears as `path`, whole."""
     with drafting(path) as draft:
         yield draft
-        for written in [*draft.rglob("*"), draft]:
-            sync(written)
-        if path.exists():
-            retry(path.rename, draft.with_name("old"))
+        sync_all(draft)
         retry(draft.rename, path)
         sync(path.parent)
+
+
+def cached(cache_dir: str | None, name: str, fill: Callable[[Path], object]) -> Path:
+    """A folder in the cache. Of several processes that want it, one fills it and the others wait."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    cache = Path(cache_dir or os.environ.get("FLATLM_CACHE") or home / "flatlm").expanduser()
+    with FileLock(cache / f".{name}.lock"):
+        if not (cache / name).exists():
+            with new_folder(cache / name) as draft:
+                fill(draft)
+    return cache / name
+
+
+def lock(path: Path, refusal: str) -> AbstractContextManager:
+    """The system releases it when the process dies, which a killed one may take a moment to do."""
+    try:
+        return FileLock(path).acquire(timeout=2)  # it makes the folder too
+    except Timeout:
+        raise UserError(refusal) from None

@@ -5,7 +5,6 @@ import codecs
 import functools
 import glob
 import gzip
-import importlib
 import io
 import itertools
 import lzma
@@ -13,17 +12,16 @@ import mimetypes
 import os
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
-from common.console import UserError, counted, missing, notice
+from common.console import UserError, counted, library, notice
 from common.settings import FileSettings
 
 BLOCK = 2**16  # characters read at a time
 MAX_ROW = 2**28  # characters in one row of a table, which is held whole
-UTF8 = "utf-8"
 ENCODING_ADVICE = "Name its encoding, as in --encoding=cp1252, gbk or utf-16, or save it as UTF-8"
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
 
@@ -36,14 +34,6 @@ def suffix(path: Path) -> str:
     return Path(name.stem).suffix if name.suffix in _COMPRESSIONS else name.suffix
 
 
-def library(module: str, path: Path) -> Any:
-    """Import a library that only some formats need."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise missing("xlsx" if "openpyxl" in module else "parquet", f"{path}: reading this format") from error
-
-
 @contextmanager
 def open_file(path: Path, encoding: str | None = None) -> Iterator[IO[Any]]:
     """Text, with every line ending as a newline. Without an encoding, bytes."""
@@ -53,36 +43,21 @@ def open_file(path: Path, encoding: str | None = None) -> Iterator[IO[Any]]:
         with _open_bytes(path, compression) as file:
             yield io.TextIOWrapper(file, encoding) if encoding else file
     except UnicodeError as error:
-        raise UserError(f"{_first_bad_bytes(path, encoding or UTF8)}. {ENCODING_ADVICE}") from error
+        where = getattr(error, "start", 0)  # UTF-16 without a BOM fails at no particular place
+        near = getattr(error, "object", b"")[max(0, where - 40) : where + 20]
+        raise UserError(f"{path} is not {str(encoding).upper()} text, near {near!r}. {ENCODING_ADVICE}") from error
     except damage as error:
         raise UserError(f"{path} is not a whole {compression} file: {error}") from error
 
 
 def _open_bytes(path: Path, compression: str) -> Any:
     if compression == "zstd":  # the zstandard package would take a file that is cut short for a whole one
-        return library("pyarrow", path).input_stream(path, compression="zstd")
+        return library("pyarrow", "parquet", f"reading {path}").input_stream(path, compression="zstd")
     opener: Any = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}.get(compression, open)
     return opener(path, "rb")
 
 
-def _first_bad_bytes(path: Path, encoding: str) -> str:
-    """A text file decodes ahead of its reader, so finding the line takes a pass of its own."""
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    with open_file(path) as file:
-        try:
-            while block := file.read(BLOCK):
-                line += decoder.decode(block).count("\n")
-            decoder.decode(b"", final=True)
-        except UnicodeDecodeError as error:
-            line += error.object[: error.start].decode(encoding, errors="replace").count("\n")
-            near = error.object[max(0, error.start - 30) : error.end + 10]
-            return f"{path}, line {line} is not {encoding.upper()} text, near {near!r}"
-        except UnicodeError as error:  # UTF-16 without a BOM
-            return f"{path} is not {encoding.upper()} text: {error}"
-    return f"{path} is not {encoding.upper()} text"
-
-
-def read_text(path: Path, encoding: str = UTF8) -> Iterator[str]:
+def read_text(path: Path, encoding: str) -> Iterator[str]:
     """A file's text in blocks, without a BOM."""
     with open_file(path, encoding) as file:
         block = file.read(1).removeprefix("\ufeff")
@@ -92,7 +67,7 @@ def read_text(path: Path, encoding: str = UTF8) -> Iterator[str]:
             block = file.read(BLOCK)
 
 
-def read_lines(path: Path, encoding: str = UTF8) -> Iterator[str]:
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
     with open_file(path, encoding) as file:
         number = 1
         while line := file.readline(MAX_ROW):  # unlike str.splitlines, this does not split at U+2028
@@ -137,36 +112,16 @@ _HIDDEN, _OURS, _EMPTY = "hidden", "a run folder or prepared data", "empty"
 _POINTER = "a Git-LFS pointer, not the data: fetch that with `git lfs pull`"
 
 
+def is_table(path: Path) -> bool:
+    return suffix(path) in TABLES
+
+
 def as_list(data: str | list[str] | None) -> list[str]:
     """Names of files, folders or globs. `a.txt,b.txt` is two, unless a file has that name."""
     if isinstance(data, str):
         is_one_name = glob.glob(data) or os.path.exists(data)
         data = [data] if is_one_name else [name.strip() for name in data.split(",")]
     return [os.path.expanduser(name) for name in data or [] if name]
-
-
-def find_files(names: list[str], encoding: str = UTF8) -> tuple[list[Path], dict[Path, str]]:
-    """The files to read, and those that were passed over in folders and globs, with the reason."""
-    files: list[Path] = []
-    passed: dict[Path, str] = {}
-    for name in names:
-        if os.path.isfile(name):
-            if reason := _unreadable(Path(name), encoding):
-                raise UserError(f"{name} is {reason}")
-            files.append(Path(name))
-        else:
-            found, left = _search(name, encoding)
-            files += found
-            passed |= left
-    return distinct(files), passed
-
-
-def distinct(paths: list[Path]) -> list[Path]:
-    """A file that is named twice is read once."""
-    files: dict[Path, Path] = {}
-    for path in paths:
-        files.setdefault(path.resolve(), path)
-    return list(files.values())
 
 
 def describe_passed(passed: dict[Path, str], limit: int = 20) -> str:
@@ -178,13 +133,13 @@ def describe_passed(passed: dict[Path, str], limit: int = 20) -> str:
 
 def is_about_data(path: Path) -> bool:
     """A README, a licence, or the script that loads a hub's data set, which has the name of its folder."""
-    if suffix(path) in TABLES:
+    if is_table(path):
         return False
     return bool(_ABOUT.fullmatch(path.name)) or path.name == f"{path.absolute().parent.name}.py"
 
 
 def _search(name: str, encoding: str) -> tuple[list[Path], dict[Path, str]]:
-    """As `find_files`, for one folder or glob."""
+    """The files to read in a folder or glob, and those that were passed over, with the reason."""
     matches = [name] if os.path.isdir(name) else sorted(glob.glob(name, recursive=True))
     if not matches:
         raise UserError(f"{name}: no such file or folder")
@@ -256,7 +211,7 @@ def _unreadable(path: Path, encoding: str) -> str | None:
     text = codecs.decode(head, encoding, errors="replace").removeprefix("\ufeff")
     if len(head) < _HEAD and not text.strip():
         return _EMPTY
-    allowed = len(text) // 20 if suffix(path) in TABLES else 0  # some exports pad a cell with NUL
+    allowed = len(text) // 20 if is_table(path) else 0  # some exports pad a cell with NUL
     if text.count("\0") > allowed:
         return f"binary, or text that is not {encoding.upper()}: it has NUL bytes. --encoding names another encoding"
     return None
@@ -268,8 +223,6 @@ _WORDS: dict[str, Split] = {
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
-# As `use_splits`, these mark a run that an earlier release began, and that keeps the split which it began with.
-RELEASES = ("0.1", "0.2")  # 0.1 reads all files as one set; in both, rows of val_data that are in data are trained on
 _STAND_INS: dict[Split, Split] = {"validation": "test", "test": "validation"}
 _TEXTS = _PROSE | {".raw", ".tokens"}  # a program's train.py and test.py are no splits
 
@@ -283,31 +236,36 @@ class Selection(NamedTuple):
 
 def refuse_val_fraction(cfg: FileSettings) -> None:
     """Beside val_data, a typed val_fraction does nothing. A run that a release began with both still resumes."""
-    if cfg.use_splits not in RELEASES:
+    if not cfg.is_former:
         cfg.pass_over(cfg.flags & {"val_fraction"}, "val_data takes its place")
 
 
-def files_for(cfg: FileSettings, data: list[str], split: Split = "train", val_data: Sequence[str] = ()) -> Selection:
-    """As `select`, by a script's settings, and without the files of `val_data`."""
-    found = select(data, cfg.encoding, cfg.split(split), former=str(cfg.use_splits) == "0.2")
+def files_for(cfg: FileSettings, data: list[str], split: Split, val_data: Sequence[str] = ()) -> Selection:
+    """The files of one split, without those of `val_data`."""
+    found = _select(cfg, data, cfg.split(split))
     if not val_data:
         return found
     given = files_for(cfg, list(val_data), "validation")
-    held_out = {path.resolve() for path in given.files}
-    files = [path for path in found.files if path.resolve() not in held_out]
+    files = _other_than(given.files, found.files)
     if not files:
         raise UserError(f"all of {', '.join(data)} is also val_data, which leaves nothing to train on")
     passed = given.passed | found.passed | dict.fromkeys(found.validation, "val_data takes its place")
-    read = {path.resolve() for path in files} | held_out
-    passed = {path: reason for path, reason in passed.items() if path.resolve() not in read}
+    passed = {path: passed[path] for path in _other_than(files + given.files, passed)}
     return Selection(files, given.files, passed, f"{found.report}\n{given.report}".strip())
 
 
-def select(names: list[str], encoding: str = UTF8, split: Split | None = "train", former: bool = False) -> Selection:
-    """The files of one split, or of all if it is None.
+def _other_than(known: list[Path], paths: Iterable[Path]) -> list[Path]:
+    """A file counts once, however many names it has."""
+    seen = {path.resolve() for path in known}
+    found: dict[Path, Path] = {}
+    for path in paths:
+        found.setdefault(path.resolve(), path)
+    return [path for real, path in found.items() if real not in seen]
 
-    `former` is for a run that flatlm 0.2 began. It saw splits only where one folder or glob named two of them.
-    """
+
+def _select(cfg: FileSettings, names: list[str], split: Split | None) -> Selection:
+    """The files of one split, or of all if it is None."""
+    former = cfg.is_former  # flatlm 0.2 saw splits only where one folder or glob named two of them
     files: list[Path] = []
     validation: list[Path] = []
     passed: dict[Path, str] = {}
@@ -336,16 +294,20 @@ def select(names: list[str], encoding: str = UTF8, split: Split | None = "train"
         return parts[chosen]
 
     for name in names:
-        found, left = find_files([name], encoding)
-        passed |= left
-        files += found if os.path.isfile(name) else choose(name, found, splits_of(found, former=former))
-    files = distinct(files)
+        if not os.path.isfile(name):
+            found, left = _search(name, cfg.encoding)
+            passed |= left
+            files += choose(name, found, splits_of(found, former=former))
+        elif reason := _unreadable(Path(name), cfg.encoding):
+            raise UserError(f"{name} is {reason}")
+        else:
+            files.append(Path(name))
+    files = _other_than([], files)
     if split == "train" and len(names) > 1 and len(files) > 1 and not former:  # as when the shell has expanded a glob
         files = choose("data", files, splits_of(files, listed=True))
-    read = {path.resolve() for path in files}  # another name may have asked for what a folder leaves out
-    validation = [path for path in distinct(validation) if path.resolve() not in read]
-    passed = {path: reason for path, reason in passed.items() if path.resolve() not in read}
-    return Selection(files, validation, passed, "\n".join(report))
+    # Another name may have asked for what a folder leaves out.
+    passed = {path: passed[path] for path in _other_than(files, passed)}
+    return Selection(files, _other_than(files, validation), passed, "\n".join(report))
 
 
 def split_named(name: str) -> Split | None:

@@ -1,5 +1,6 @@
 """Loading and saving models, in Hugging Face's format, so that flatlm and transformers open each other's."""
 
+import itertools
 import shutil
 from collections.abc import Container, Iterable
 from pathlib import Path
@@ -10,9 +11,10 @@ from torch import Tensor, nn
 
 from common import files, hf_config, sharding, stand_in, tensors
 from common.console import UserError, notice
+from common.files import Json
 from common.parallel import World, evaluating
+from common.settings import LoraSettings
 from common.stored import VISION_NAMES, Stored, find, is_adapter, weight_readers
-from common.tensors import Readers
 from common.tokenizer import Tokenizer
 from model import ModelConfig
 
@@ -38,7 +40,7 @@ def _projector(model: Any) -> dict[str, Tensor]:
     return model.projector.state_dict(keep_vars=True) if has_one else {}
 
 
-def in_4_bits(model: nn.Module) -> dict[str, Any]:
+def in_4_bits(model: nn.Module) -> Json:
     """The layers that hold two values in each byte, by the names of their weights."""
     layers = {f"{path}.weight": layer for path, layer in model.named_modules() if hasattr(layer, "quant_state")}
     return {name: layer for name, layer in layers.items() if layer.weight.dtype == torch.uint8}
@@ -64,12 +66,12 @@ def load(
     allow_changed_code: bool = False,
 ) -> tuple[Any, Tokenizer]:
     """A model of any kind. In half precision, call it under autocast."""
-    stored = find(name, t5=None)
+    stored = find(name)
     is_packed = bool(quantize_as or stored.is_quantized)
     if is_packed or (stored.adapter and dtype != torch.float32):  # merged, an adapter would be rounded
         from common.lora import lora
 
-        model = lora.blank_for_use(stored, dtype, is_packed)
+        model = lora.blank(stored, stored.config, LoraSettings(quantize="nf4" if is_packed else None), dtype)
     else:
         model = stand_in.blank(stored.config)
         large = set(large_weights(model) if stored.config.is_foreign else model.parameters())
@@ -96,7 +98,7 @@ def load_weights(model: Any, folder: Path) -> None:
 
 
 def _read(
-    model: Any, readers: Readers, origin: Path, skip: Container[str] = (), dtype: torch.dtype = torch.float32
+    model: Any, readers: tensors.Readers, origin: Path, skip: Container[str] = (), dtype: torch.dtype = torch.float32
 ) -> None:
     """Read the weights one at a time. Those that are held in 4 bits will compute in `dtype`."""
     packed = in_4_bits(model)
@@ -124,9 +126,15 @@ def save(folder: Path | None, model: Any, tokenizer: Tokenizer, dtype: torch.dty
         dtype, stamp = least, {"least_dtype": str(least).removeprefix("torch.")}
         notice(f"the merged model is saved in {stamp['least_dtype']}: its base's precision would round the change away")
     merged = model.adapter.merged_weights(dtype) if model.adapter else weights(model).items()
-    named: Iterable = ((name, weight.to(dtype) if weight.is_floating_point() else weight) for name, weight in merged)
+    left_out = getattr(model, "left_out", [])  # a foreign model's towers, which are copied from its base
+    original = model.source.readers(merged=False) if left_out else {}
+    every = itertools.chain(merged, ((name, original[name]()) for name in left_out))
+    named: Iterable = ((name, weight.to(dtype) if weight.is_floating_point() else weight) for name, weight in every)
     if model.config.is_foreign:
-        named = _as_its_family_stores(model, named, dtype)
+        import model_hf
+
+        whole = ((name, sharding.whole(weight).cpu()) for name, weight in named)
+        named = model_hf.as_stored(model, whole, tensors.readers(model.source.folder, "model"))
     tensors.save(folder, "model", named, tensors.shard_bytes(model))
     if model.adapter:
         save_adapter(folder and folder / "adapter", model, tokenizer)
@@ -144,20 +152,6 @@ def save(folder: Path | None, model: Any, tokenizer: Tokenizer, dtype: torch.dty
     files.write_json(folder / "config.json", spec | _given_ids(model, tokenizer, "config.json"))
 
 
-def _as_its_family_stores(model: Any, named: Iterable, dtype: torch.dtype) -> Iterable[tuple[str, Tensor]]:
-    """A tower that was left out is copied from the base."""
-    import model_hf
-
-    def with_towers() -> Iterable[tuple[str, Tensor]]:
-        yield from ((name, sharding.whole(weight).cpu()) for name, weight in named)
-        original = model.source.readers(merged=False) if model.left_out else {}
-        for name in model.left_out:
-            weight = original[name]()
-            yield name, weight.to(dtype) if weight.is_floating_point() else weight
-
-    return model_hf.as_stored(model, with_towers(), tensors.readers(model.source.folder, "model"))
-
-
 def save_adapter(folder: Path | None, model: Any, tokenizer: Tokenizer) -> None:
     """Save the adapter without its base. Every process must call this; all but the one that writes pass None."""
     if not folder and not sharding.of(model):
@@ -170,7 +164,7 @@ def save_adapter(folder: Path | None, model: Any, tokenizer: Tokenizer) -> None:
     _save_the_rest(folder, model, tokenizer, stamp | _stamp(model))
 
 
-def _save_the_rest(folder: Path | None, model: Any, tokenizer: Tokenizer, stamp: dict[str, Any]) -> None:
+def _save_the_rest(folder: Path | None, model: Any, tokenizer: Tokenizer, stamp: Json) -> None:
     if _projector(model):
         tensors.save(folder, "projector", _projector(model).items())
         if folder:
@@ -187,7 +181,7 @@ def _save_the_rest(folder: Path | None, model: Any, tokenizer: Tokenizer, stamp:
     files.write_versioned(folder / "flatlm.json", stamp)
 
 
-def _token_ids(config: Any, tokenizer: Tokenizer) -> dict[str, Any]:
+def _token_ids(config: Any, tokenizer: Tokenizer) -> Json:
     end = tokenizer.eos_id if tokenizer.stop_ids else None  # bare ids have none
     ids = {"bos_token_id": next(iter(tokenizer.prefix), None), "eos_token_id": end}
     if config.has_encoder:
@@ -195,7 +189,7 @@ def _token_ids(config: Any, tokenizer: Tokenizer) -> dict[str, Any]:
     return ids
 
 
-def _given_ids(model: Any, tokenizer: Tokenizer, name: str) -> dict[str, Any]:
+def _given_ids(model: Any, tokenizer: Tokenizer, name: str) -> Json:
     """The special ids in the base's file of this name. They stay as they are, unless the run has changed the stops."""
     given = model.source.settings_in(name) if model.source else {}
     roles = ["bos_token_id", "pad_token_id"]
@@ -204,9 +198,9 @@ def _given_ids(model: Any, tokenizer: Tokenizer, name: str) -> dict[str, Any]:
     return {role: given[role] for role in roles if given.get(role) is not None}
 
 
-def _stamp(model: Any, rounded: bool = False) -> dict[str, Any]:
+def _stamp(model: Any, rounded: bool = False) -> Json:
     """What tells a later load whether it computes the same. A 4-bit model's logits are not those of its files."""
-    stamp: dict[str, Any] = {"edited_code": None}
+    stamp: Json = {"edited_code": None}
     if stand_in.is_edited(model.config):
         from common.edits import reference
 
@@ -253,5 +247,5 @@ def _probe(model: Any) -> tuple[Tensor, float]:
         dtype = torch.float32
     world = World(plan.device if plan else head.device, dtype)
     with evaluating(model), world.autocast():
-        logits = stand_in.logits(model, probe_ids(model.config)[None].to(world.device))
+        logits = stand_in.run(model, probe_ids(model.config)[None].to(world.device))
     return logits[0, -2:, :16].float().cpu(), 0.005 if dtype == head.dtype == torch.float32 else 0.1

@@ -1,14 +1,14 @@
 """Translating between our `ModelConfig` and the `config.json` of Llama and Qwen."""
 
 import dataclasses
-import importlib.util
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from common import stand_in
-from common.console import UserError, excerpt, missing
-from common.settings import ALL_EXPERTS, LARGEST, check_size
+from common.console import UserError, excerpt, first_line, library
+from common.files import Json
+from common.settings import ALL_EXPERTS, LARGEST, check_size, default_of
 from model import Architecture, ModelConfig
 
 CLASSES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe", "flatlm": "Flatlm"}
@@ -49,10 +49,6 @@ def user_fields() -> list[dataclasses.Field]:
     return [field for field in dataclasses.fields(ModelConfig) if field.name not in known]
 
 
-def default_of(field: dataclasses.Field) -> Any:
-    return field.default_factory() if callable(field.default_factory) else field.default
-
-
 def windowed_layers(config: ModelConfig) -> list[bool]:
     return [bool(config.sliding_window) and index not in config.full_layers for index in range(config.n_layer)]
 
@@ -74,11 +70,11 @@ def model_type(config: ModelConfig) -> str:
     return kind if reference.is_computed(config) else "flatlm"
 
 
-def to_hf(config: Any) -> dict[str, Any]:
+def to_hf(config: Any) -> Json:
     if hasattr(config, "as_json"):  # another architecture
         return config.as_json()
     kind = model_type(config)
-    spec: dict[str, Any] = {"architectures": [f"{CLASSES[kind]}ForCausalLM"], "model_type": kind, "hidden_act": "silu"}
+    spec: Json = {"architectures": [f"{CLASSES[kind]}ForCausalLM"], "model_type": kind, "hidden_act": "silu"}
     spec |= {theirs: getattr(config, ours) for ours, theirs in NAMES.items()}
     if config.rope_scaling:
         spec["rope_scaling"] = {"rope_type": "llama3", **config.rope_scaling}
@@ -96,7 +92,7 @@ def to_hf(config: Any) -> dict[str, Any]:
     return spec
 
 
-def from_hf(spec: dict[str, Any], origin: Path) -> ModelConfig:
+def from_hf(spec: Json, origin: Path) -> ModelConfig:
     """The model that a config.json describes. A decoder that model.py does not compute is left to transformers."""
     kind = spec.get("model_type")
     try:
@@ -119,12 +115,11 @@ def from_hf(spec: dict[str, Any], origin: Path) -> ModelConfig:
     except Unsupported as refusal:
         if kind in ("flatlm", None):
             raise
-        if not importlib.util.find_spec("transformers"):
-            raise missing("hf", f"{refusal} by model.py. Running it through transformers") from None
+        library("transformers", "hf", f"{refusal} by model.py. Running it through transformers")
     return _foreign(spec, origin)
 
 
-def _foreign(spec: dict[str, Any], origin: Path) -> ModelConfig:
+def _foreign(spec: Json, origin: Path) -> ModelConfig:
     from model_hf import HFConfig
 
     try:
@@ -133,11 +128,10 @@ def _foreign(spec: dict[str, Any], origin: Path) -> ModelConfig:
         kind = f"model_type={spec['model_type']!r}"
         if "auto_map" in spec:
             raise UserError(f"{origin}: {kind} needs code from the model's folder, which flatlm never runs") from error
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"{origin}: transformers cannot run {kind}: {reason}") from error
+        raise UserError(f"{origin}: transformers cannot run {kind}: {first_line(error)}") from error
 
 
-def _check_sizes(spec: dict[str, Any], origin: Path, names: Iterable[tuple[str, str]]) -> None:
+def _check_sizes(spec: Json, origin: Path, names: Iterable[tuple[str, str]]) -> None:
     for ours, theirs in names:
         if ours not in LARGEST or (size := spec.get(theirs)) is None:
             continue
@@ -157,7 +151,7 @@ def _unsupported(origin: Path, name: str, value: object) -> UserError:
     return Unsupported(f"{origin}: {name}={value!r} is not supported")
 
 
-def _decoder_from_hf(spec: dict[str, Any], origin: Path) -> ModelConfig:
+def _decoder_from_hf(spec: Json, origin: Path) -> ModelConfig:
     kind = spec["model_type"]
     # transformers 4 has rope_theta and rope_scaling; transformers 5 has both in rope_parameters.
     rope = (spec.get("rope_parameters") or {}) | (spec.get("rope_scaling") or {})
@@ -171,7 +165,7 @@ def _decoder_from_hf(spec: dict[str, Any], origin: Path) -> ModelConfig:
         if name not in saved and spec.get(name) not in (value, None):
             raise _unsupported(origin, name, spec[name])
 
-    values: dict[str, Any] = {"qk_norm": kind.startswith("qwen3"), "qkv_bias": kind == "qwen2"}
+    values: Json = {"qk_norm": kind.startswith("qwen3"), "qkv_bias": kind == "qwen2"}
     values["head_dim"] = 128 if kind == "qwen3" else 0
     values |= {ours: spec[theirs] for ours, theirs in NAMES.items() if spec.get(theirs) is not None}
     if kind == "flatlm":
@@ -194,7 +188,7 @@ def _decoder_from_hf(spec: dict[str, Any], origin: Path) -> ModelConfig:
     return ModelConfig(**values)
 
 
-def _window_from_hf(spec: dict[str, Any], origin: Path) -> dict[str, Any]:
+def _window_from_hf(spec: Json, origin: Path) -> Json:
     kind, kinds = spec["model_type"], spec.get("layer_types") or []
     window = spec.get("sliding_window", 4096) if spec.get("use_sliding_window") else None
     if set(kinds) - {"full_attention", "sliding_attention" if window else None}:

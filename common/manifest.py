@@ -22,12 +22,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
-
-from filelock import FileLock, Timeout
 
 from common import files
 from common.console import UserError, notice
+from common.files import Json
 
 _BLOCKS, _BLOCK_BYTES = 64, 2**14  # the quick digest of a larger file samples only this much of it
 
@@ -55,7 +53,7 @@ class Manifest:
         record = files.read_if_ours(self.path)  # without it, every file counts as the user's
         listed: dict[str, str | None] = record.get("files", {})  # no digest: known by its name alone, as a log is
         self._digests = {name: digest for name, digest in listed.items() if (folder / name).exists()}
-        self._pending: dict[str, Any] | None = record.get("pending")  # a change that a kill cut short
+        self._pending: Json | None = record.get("pending")  # a change that a kill cut short
 
     def _save(self) -> None:
         files.write_versioned(self.path, {"files": self._digests, "pending": self._pending})
@@ -121,8 +119,7 @@ class Manifest:
         try:
             with files.writing(folder):
                 yield draft
-                for path in [*draft.rglob("*"), draft]:
-                    files.sync(path)
+                files.sync_all(draft)
             written = sorted(filter(Path.is_file, draft.rglob("*")), key=lambda path: path == draft / marker)
             sources = {folder / path.relative_to(draft): path for path in written}
             new = {self._name(target): None if changing else _quick_digest(path) for target, path in sources.items()}
@@ -134,7 +131,7 @@ class Manifest:
         self._commit({"stale": stale, "new": new, "draft": self._name(draft), "folder": self._name(folder)})
         files.drop_draft(draft)
 
-    def _commit(self, change: dict[str, Any]) -> None:
+    def _commit(self, change: Json) -> None:
         self._pending = change
         self._save()
         self.finish()
@@ -171,19 +168,14 @@ class Manifest:
 
 @contextmanager
 def claim(folder: Path, kind: str) -> Iterator[Manifest]:
-    """Lock a folder, and finish what a kill cut short. The system releases the lock when the process dies."""
+    """Lock a folder, and finish what a kill cut short."""
     path = folder / ".lock"
     if path.is_symlink() or path.is_dir() or (path.exists() and path.stat().st_size):  # locking would empty it
         move_aside([path], folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(path).acquire(timeout=2)  # a killed run may take a moment to go
-    except Timeout:
-        raise UserError(f"another run is writing {folder}. Stop it, or choose another out_dir") from None
-    with lock:
+    with files.lock(path, f"another run is writing {folder}. Stop it, or choose another out_dir"):
         manifest = Manifest(folder, kind)
         manifest.finish()
-        files.recover(folder)
+        files.recover(folder.resolve())
         yield manifest
 
 

@@ -1,18 +1,12 @@
 """Where a run's metrics go: `metrics.jsonl`, the console and, if asked, TensorBoard."""
 
-import importlib.util
 import json
 import math
 from pathlib import Path
 
-from common.console import missing, say
+from common.console import say
 
 _PLAIN = ("step", "tokens", "seconds", "tokens_per_second")
-
-
-def check_tensorboard() -> None:
-    if not importlib.util.find_spec("tensorboard"):
-        raise missing("tensorboard", "tensorboard=True")
 
 
 class Metrics:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from common import stand_in
-from common.console import UserError, notice
+from common.console import UserError, first_line, notice
 from common.parallel import World
 from model import KVCache, ModelConfig
 
@@ -118,14 +118,13 @@ class _Trials:
                 if not error <= TOLERANCES[self.world.dtype] * max(slack, default=1):  # so written, NaN fails too
                     return f"gives values that differ from the plain model's by {error:.1%}"
         except Exception as failure:
-            first_line = str(failure).strip().partition("\n")[0]
-            return f"raised {type(failure).__name__} ({first_line})"
+            return f"raised {type(failure).__name__} ({first_line(failure)})"
         return None
 
     def _logits(self, inputs: Tensor, cache: KVCache | None = None) -> Tensor:
         with torch.no_grad(), self.world.autocast():
             model = self.model.eval()
-            return (model(inputs, cache=cache) if cache else stand_in.logits(model, inputs)).float()
+            return (model(inputs, cache=cache) if cache else stand_in.run(model, inputs)).float()
 
     def _scores(self, batches: list, packed: bool, training: bool) -> list[Tensor]:
         """Each target's loss, the sum of the model's other losses and, in training, the embedding's gradient."""

@@ -20,7 +20,7 @@ from common.settings import OptimizerSettings
 from common.sharding import local, share, whole
 from model import Model
 
-Group = dict[str, Any]  # params, rule, lr, ratio, betas, weight_decay, exact, experts; in `step_if` also finite
+Group = dict[str, Any]  # params, rule, lr, betas, weight_decay, exact, experts; in `step_if` also finite
 State = dict[str, Tensor]  # what an optimizer remembers about one parameter
 UNSHARDED = ("rows", "columns")  # state that every process holds whole; so is all that lacks its parameter's shape
 
@@ -111,14 +111,15 @@ RULES: dict[str, Callable[..., None]] = {"adamw": adamw, "muon": muon, "lion": l
 class Optimizer:
     def __init__(self, param_groups: list[Group], lr: float) -> None:
         self.param_groups = param_groups
-        self.lr = self.peak_lr = lr  # each group's rate is a fixed ratio of it
+        self.lr = self.peak_lr = lr
+        self.peak_rates = [float(group["lr"]) for group in param_groups]
         self.state: dict[Tensor, State] = defaultdict(dict)
         self.steps: Any = 0  # after `step_if`, a tensor on the device
 
     def set_lr(self, factor: float) -> None:
         self.lr = self.peak_lr * factor
-        for group in self.param_groups:
-            group["lr"] = self.lr * group["ratio"]
+        for group, peak in zip(self.param_groups, self.peak_rates, strict=True):
+            group["lr"] = peak * factor
 
     def step(self) -> None:
         self.steps += 1
@@ -147,12 +148,6 @@ class TorchOptimizer(Optimizer):
     def __init__(self, inner: Any) -> None:
         super().__init__(inner.param_groups, float(inner.param_groups[0]["lr"]))
         self.inner, self.state = inner, inner.state
-        self.peak_rates = [float(group["lr"]) for group in inner.param_groups]
-
-    def set_lr(self, factor: float) -> None:
-        self.lr = self.peak_lr * factor
-        for group, peak in zip(self.param_groups, self.peak_rates, strict=True):
-            group["lr"] = peak * factor
 
     def step(self) -> None:
         self.steps += 1
@@ -216,14 +211,11 @@ def make_optimizer(model: Any, cfg: OptimizerSettings, fine_tuning: bool = False
         if role == "projector":
             rule, ratio, decay = "adamw", cfg.projector_lr / (lr or math.inf), 0.0
         groups[rule, ratio, decay].append(param)
-    param_groups = [
-        {"params": members, "rule": rule, "lr": lr * ratio, "ratio": ratio, "weight_decay": decay}
-        for (rule, ratio, decay), members in groups.items()
-    ]
-    for group in param_groups:
-        group["betas"] = betas if group["rule"] == cfg.optimizer else cfg.adamw_betas
-        group["exact"] = getattr(cfg, "dtype", "float32") == "float32"
-        group["experts"] = orthogonal.experts_of(model)
+    shared = {"exact": getattr(cfg, "dtype", "float32") == "float32", "experts": orthogonal.experts_of(model)}
+    param_groups = []
+    for (rule, ratio, decay), params in groups.items():
+        group = {"params": params, "rule": rule, "lr": lr * ratio, "weight_decay": decay}
+        param_groups.append(group | shared | {"betas": betas if rule == cfg.optimizer else cfg.adamw_betas})
     return Optimizer(param_groups, lr)
 
 
@@ -236,8 +228,16 @@ def clip_and_step(optimizer: Optimizer, scaler: torch.amp.GradScaler, grad_clip:
     grads = [param.grad for param in params if param.grad is not None]
     # The scaler is shown only the norm. It overflows if any shard's gradient did, so all processes agree.
     norm: Any = sharding.norm(grads)
-    scaler.unscale_(SimpleNamespace(param_groups=[{"params": [_with_gradient(norm)]}]))  # type: ignore[arg-type]
-    if not wait and norm.is_cuda and _can_step_blindly(optimizer, grads):
+    holder = torch.zeros_like(norm)
+    holder.grad = norm
+    scaler.unscale_(SimpleNamespace(param_groups=[{"params": [holder]}]))  # type: ignore[arg-type]
+    is_plain = type(optimizer) is Optimizer and not sharding.is_sharded(grads[0])
+    if (
+        not wait
+        and norm.is_cuda
+        and is_plain
+        and all(one["rule"] in ("adamw", "muon") for one in optimizer.param_groups)
+    ):
         _step_on_device(optimizer, grads, norm, scaler, grad_clip)
     elif math.isfinite(norm := norm.item()):
         factor = (grad_clip / norm if norm > grad_clip > 0 else 1.0) / scaler.get_scale()
@@ -252,12 +252,6 @@ def clip_and_step(optimizer: Optimizer, scaler: torch.amp.GradScaler, grad_clip:
     return norm
 
 
-def _can_step_blindly(optimizer: Optimizer, grads: list[Tensor]) -> bool:
-    if type(optimizer) is not Optimizer or sharding.is_sharded(grads[0]):
-        return False
-    return all(group["rule"] in ("adamw", "muon") for group in optimizer.param_groups)
-
-
 def _step_on_device(
     optimizer: Optimizer, grads: list[Tensor], norm: Tensor, scaler: torch.amp.GradScaler, grad_clip: float
 ) -> None:
@@ -268,9 +262,3 @@ def _step_on_device(
     for grad in grads:
         grad.nan_to_num_()  # zero times infinity
     optimizer.step_if(finite.float())
-
-
-def _with_gradient(gradient: Tensor) -> Tensor:
-    holder = torch.zeros_like(gradient)
-    holder.grad = gradient
-    return holder

@@ -1,6 +1,5 @@
 """Muon's updates: matrices whose singular values are moved to about 1, many of them at a time."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -64,22 +63,7 @@ def _side_by_side(members: list[tuple[Tensor, Tensor, bool]]) -> Tensor:
 def orthogonalize(x: Tensor) -> Tensor:
     """Five Newton-Schulz steps on a stack of wide matrices, (N, rows, columns)."""
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    if x.size(2) >= 4 * x.size(1) and x.dtype == torch.float32 and x.is_cpu:  # in less precision it diverges
-        return _on_gram(x)
     for _ in range(_STEPS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
     return x
-
-
-def _on_gram(x: Tensor) -> Tensor:
-    """The same steps. Each multiplies x by a polynomial of its Gram matrix, so only two products need all of x."""
-    gram = x @ x.mT
-    factors = []
-    for step in range(_STEPS):
-        factor = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
-        factor.diagonal(dim1=1, dim2=2).add_(_A)
-        factors.append(factor)
-        if step < _STEPS - 1:
-            gram = factor @ gram @ factor
-    return functools.reduce(torch.matmul, reversed(factors)) @ x

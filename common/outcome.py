@@ -4,12 +4,11 @@ import math
 import os
 import shlex
 import subprocess
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from common.settings import ROOT
+from common.source import IS_INSTALLED, ROOT
 
 _SHOWN = ("val_reward", "val_bleu", "val_accuracy", "val_loss", "val_bpb")
 
@@ -57,7 +56,7 @@ class Validations:
         return lines
 
 
-def next_commands(model: Path, is_chat: bool, can_compare: bool, configs: Sequence[Path] = ()) -> list[str]:
+def next_commands(model: Path, is_chat: bool, can_compare: bool, configs: list[Path]) -> list[str]:
     """`configs` define the tools that the model calls, if it has any."""
     asking = "--chat" if is_chat else "--prompt=TEXT"
     held_out = [*configs, "--data=None"] if configs else []  # a recipe's own data is what was trained on
@@ -68,7 +67,7 @@ def next_commands(model: Path, is_chat: bool, can_compare: bool, configs: Sequen
 
 def command(script: str, *arguments: Any) -> str:
     """The command that runs a script, as the user would type it in the current folder."""
-    if ROOT.parent.name in ("site-packages", "dist-packages"):
+    if IS_INSTALLED:
         return shell_line("flatlm", script, *arguments)
     path = ROOT / f"{script}.py"
     if path.is_relative_to(Path.cwd()):

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -20,6 +20,7 @@ from common.settings import DeviceSettings, ScaleSettings
 from common.sharding import Sharding
 
 SAVE_TIME = timedelta(hours=2)  # the others wait in a collective while the main process writes a checkpoint
+_ONE_COPY = ScaleSettings()
 OUT_OF_MEMORY = (
     "These need less, and train the same: a lower --micro_batch_size, --activation_checkpointing, "
     "--zero_stage=3 on several GPUs, and with it --offload. So do --lora_rank=16, with it --quantize=nf4, "
@@ -35,7 +36,7 @@ class World:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
-    control: Any = None  # a CPU group for small agreements. It has no practical time limit
+    control: Any = None  # a CPU group for small agreements. It has no practical time limit. None: all alone
     sharding: Sharding | None = None
     check_model: bool = True
     switched_off: set[str] = field(default_factory=set)  # what the model check found to be inexact, such as packing
@@ -64,7 +65,7 @@ class World:
 
     def sum(self, values: Sequence[float]) -> list[float]:
         """Add numbers up over all processes. Every process must call it."""
-        if self.size == 1 or self.control is None:
+        if not self.control:
             return list(values)
         totals = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(totals, group=self.control)
@@ -73,16 +74,21 @@ class World:
     def broadcast(self, value: Any) -> Any:
         """The main process's value."""
         box = [value]
-        if self.size > 1:
+        if self.control:
             dist.broadcast_object_list(box, src=0, group=self.control)
         return box[0]
 
     def gather(self, mine: list) -> list:
         """All processes' lists, joined in the order of their ranks."""
         shares = [mine] * self.size
-        if self.size > 1 and self.control is not None:
+        if self.control:
             dist.all_gather_object(shares, mine, group=self.control)
         return [item for share in shares for item in share]
+
+    def in_order(self, numbers: Iterable[int], results: Iterable) -> list:
+        """All processes' results, sorted by their numbers. Results beyond a process's numbers are dropped."""
+        pairs = self.gather(list(zip(numbers, results, strict=False)))
+        return [result for _, result in sorted(pairs, key=lambda pair: pair[0])]
 
     def barrier(self) -> None:
         self.sum([0])
@@ -117,11 +123,11 @@ class World:
 
 
 @contextmanager
-def start(cfg: DeviceSettings, scale: ScaleSettings | None = None) -> Iterator[World]:
+def start(cfg: DeviceSettings, scale: ScaleSettings = _ONE_COPY) -> Iterator[World]:
     """Join the other processes. Only training gives `scale`."""
-    world = _imagine(scale) if scale and scale.dry_run else _join(cfg, scale or ScaleSettings())
-    world.check_model, world.cuda_graphs = cfg.check_model, bool(scale and scale.cuda_graphs)
-    if scale and scale.zero_stage:
+    world = _imagine(scale) if scale.dry_run else _join(cfg, scale)
+    world.check_model, world.cuda_graphs = cfg.check_model, scale.cuda_graphs
+    if scale.zero_stage:
         world.sharding = Sharding(scale.zero_stage, scale.offload, world.device, world.dtype)
     try:
         yield world
@@ -131,14 +137,14 @@ def start(cfg: DeviceSettings, scale: ScaleSettings | None = None) -> Iterator[W
     except Exception as error:
         console.log_error(getattr(cfg, "out_dir", None), world.rank, error)
         if devices.out_of_memory(error):
-            advice = OUT_OF_MEMORY if scale else "Lower the batch size or seq_len, or use half precision"
+            advice = OUT_OF_MEMORY if scale is cfg else "Lower the batch size or seq_len, or use half precision"
             raise UserError(f"rank {world.rank} ran out of memory on {world.device}. {advice}") from error
         raise
     _leave(world)
 
 
 def _leave(world: World) -> None:
-    if world.control is not None:
+    if world.control:
         world.barrier()
         dist.destroy_process_group()
 

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,12 +22,13 @@ from common.batching import stable_hash
 from common.build import Plan
 from common.checkpoint import Learner
 from common.console import SharedError, UserError, counted, notice, say
+from common.files import Json
 from common.optim import Optimizer, describe_groups
 from common.outcome import badness
 from common.parallel import World
 from common.run_folder import RunFolder
 from common.settings import RunSettings
-from common.stored import ADAPTER_CONFIG, is_adapter
+from common.stored import is_adapter
 
 MAX_BAD_STEPS = 5  # steps in a row without a finite loss or gradient, after which a run stops
 _MAX_UNREAD_STEPS = 100  # steps whose metrics may stay on the device before they are read
@@ -74,14 +75,15 @@ class Run:
         critic: Learner | None = None,
     ) -> None:
         self.stage, self.plan, self.cfg, self.world, self.data = stage, plan, plan.cfg, plan.world, plan.data
-        self.model, self.scaler, self.policy, self.critic = model, scaler, Learner(model, optimizer), critic
+        self.model, self.optimizer, self.scaler, self.critic = model, optimizer, scaler, critic
+        self._learners = {"": Learner(model, optimizer)} | ({"critic-": critic} if critic else {})
         self.folder = RunFolder(self.cfg.out_dir, self.cfg.final_folder)
         self.step, self.tokens, self.seconds = 0, 0, 0.0
         self._taken = self._examples = 0  # examples so far, with and without those of the step under way
         self.total_steps = plan.total_steps
         self._sums: dict[str, list[Tensor]] = {}
-        self._figures: dict[str, Any] = {}
-        self._unread: list[tuple[int, dict[str, list[Tensor]], dict[str, Any]]] = []  # (step, sums, metrics)
+        self._figures: Json = {}
+        self._unread: list[tuple[int, dict[str, list[Tensor]], Json]] = []  # (step, sums, metrics)
         self._saving: Future | None = None
         self._new_tokens = self._bad_steps = self._signal = self._saved_step = 0
         self._saved_seconds = 0.0
@@ -90,7 +92,7 @@ class Run:
         self._kept: dict[str, Any] = {}
         self._in_step = False
         self._validations = outcome.Validations()
-        self._validates = bool(len(getattr(self.data, "val", getattr(self.data, "references", ()))))
+        self._validates = bool(len(self.data.val))
 
     def __enter__(self) -> "Run":
         self._check_patience()
@@ -99,18 +101,23 @@ class Run:
             self._resume, self.finished, self._best = self.world.broadcast(opened)
             self._cleanup = stack.pop_all()
         if not self.finished:
-            say(describe_groups(self.policy.optimizer, self.model))
+            say(describe_groups(self.optimizer, self.model))
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: Any) -> None:
         with self._cleanup:
             self._await_save()
-            if self._in_step and not error:
-                self._finish_early()
+            if self._in_step and not error:  # the script has left the loop with `break`
+                self.total_steps = self.step
+                self._save_within_step()
+                self._finish()
             if isinstance(error, SharedError) and self.step:
-                self._save_after_error()
+                self._save_within_step()
+                notice(f"the run is saved at step {self._saved_step}, and the same command goes on from there")
             if error and devices.out_of_memory(error) and (smaller := self._smaller(error)):
-                self._save_before_step()
+                # If a weight has moved in this step already, the run goes back to its last checkpoint instead.
+                if self._in_step and not any(name.endswith("grad_norm") for name in self._figures):
+                    self._save_within_step()
                 raise _TooLarge(smaller) from None
             if isinstance(error, UserError) and self.world.is_main:
                 console.log.write(f"error: {error}")
@@ -122,12 +129,11 @@ class Run:
         if patience and (not every or 0 < self.total_steps <= every * (patience + 1)):
             self.cfg.pass_over(["patience"], f"with eval_every={every} this run validates too rarely")
 
-    def _is_out_of_patience(self) -> bool:
-        return self._validations.since_best >= (self.cfg.patience or math.inf)
-
-    def _stop_for_patience(self) -> None:
-        self.total_steps = self.step
-        say(f"stopping early: {self._validations.since_best} validations in a row brought no new best")
+    def _heed_patience(self) -> None:
+        count = self._validations.since_best
+        if count >= (self.cfg.patience or math.inf) and self.step < self.total_steps:
+            self.total_steps = self.step
+            say(f"stopping early: {count} validations in a row brought no new best")
 
     def _save_within_step(self) -> None:
         if "grad_norm" in self._figures:  # the weights have moved, so the step counts
@@ -136,12 +142,6 @@ class Run:
             self.step -= 1
         if self.step > self._saved_step:
             self._save()
-
-    def _finish_early(self) -> None:
-        """The script has left the loop with `break`."""
-        self.total_steps = self.step
-        self._save_within_step()
-        self._finish()
 
     def _smaller(self, error: BaseException) -> dict[str, int]:
         """Several processes cannot go on after an error, since the others wait inside a collective call."""
@@ -155,21 +155,11 @@ class Run:
             sizes = {"rollout_batch_size": (min(rows, cfg.rollout_batch_size), self.plan.group_size)}
         return {name: max(least, size // 2) for name, (size, least) in sizes.items() if size > least}
 
-    def _save_before_step(self) -> None:
-        """If a weight has moved in this step already, the run goes back to its last checkpoint instead."""
-        if self._in_step and not any(name.endswith("grad_norm") for name in self._figures):
-            self._save_within_step()
-
-    def _save_after_error(self) -> None:
-        self._save_within_step()
-        notice(f"the run is saved at step {self._saved_step}, and the same command goes on from there")
-
     def _open_folder(self, stack: ExitStack) -> tuple[Path | None, bool, tuple]:
         if self.cfg.tensorboard:
-            metrics.check_tensorboard()
-        config = self.model.config
-        vision_tower = config.vision_tower if len(getattr(self.model, "features", ())) else None
-        resume, finished = stack.enter_context(self.folder.open(self.stage, self.plan, config, vision_tower))
+            console.library("tensorboard", "tensorboard", "tensorboard=True")
+        vision_tower = self.plan.config.vision_tower if len(getattr(self.model, "features", ())) else None
+        resume, finished = stack.enter_context(self.folder.open(self.stage, self.plan, vision_tower))
         return resume, finished, badness(self.folder.best_score())
 
     def _on_signal(self, number: int, frame: object) -> None:
@@ -222,7 +212,7 @@ class Run:
         """The steps that remain. After each it logs and saves as due; after the last it writes the model."""
         if self.finished:
             return
-        saved = [*self.policy, *(self.critic or ()), self.scaler, *self._kept.values()]
+        saved = [self.model, self.optimizer, *(self.critic or ()), self.scaler, *self._kept.values()]
         variables = dict(sys._getframe(1).f_locals)
         self._begin()
         stamps = kept.stamps(variables)
@@ -252,10 +242,8 @@ class Run:
         self._finish()
 
     def _finish(self) -> None:
-        self._await_save()
         merges = bool(self.cfg.merge) or not self.model.adapter
-        with self._on_main(self.folder.new_model(_marker(merges))) as draft:
-            self._write_model(draft, merges)
+        with self._new_model(self.folder.final, merges) as draft:
             if self.critic and merges:
                 self.critic.model.save(draft and draft / "critic", self.plan.saved_dtype)
         if merges and self.world.broadcast(is_adapter(self.folder.best)):
@@ -273,11 +261,15 @@ class Run:
         configs = self.cfg.config_files if getattr(self.cfg, "tools", None) else []
         say("\n".join(lines + outcome.next_commands(model, self.plan.chats, can_compare, configs)))
 
-    def _write_model(self, folder: Path | None, whole: bool) -> None:
-        if whole:
-            hf.save(folder, self.model, self.data.tokenizer, self.plan.saved_dtype)
-        else:
-            hf.save_adapter(folder, self.model, self.data.tokenizer)
+    @contextmanager
+    def _new_model(self, folder: Path, whole: bool) -> Iterator[Path | None]:
+        self._await_save()
+        with self._on_main(self.folder.new_model(folder, whole)) as draft:
+            if whole:
+                hf.save(draft, self.model, self.data.tokenizer, self.plan.saved_dtype)
+            else:
+                hf.save_adapter(draft, self.model, self.data.tokenizer)
+            yield draft
 
     def _merge_best(self) -> None:
         """While a LoRA run goes on, its best model is only an adapter."""
@@ -293,7 +285,7 @@ class Run:
     def _begin(self) -> None:
         ended = False
         if self._resume:
-            state = checkpoint.load(self._resume, self.policy, self.critic, self._kept)
+            state = checkpoint.load(self._resume, self._learners, self._kept)
             self.step, self.tokens, self.seconds = state["step"], state["tokens"], state["seconds"]
             self._saved_step, self._saved_seconds = self.step, self.seconds
             self._taken = self._examples = state.get("examples", self.step * self.cfg.batch_size)
@@ -307,10 +299,10 @@ class Run:
             say(f"resuming from {self._resume}")
         if self.cfg.max_minutes:
             self.total_steps = self.step + (0 if ended else self._steps_left())
-        if self._is_out_of_patience():
-            self._stop_for_patience()
+        self._heed_patience()
         if "TORCHELASTIC_RUN_ID" in os.environ and self.plan.checkpoint_bytes > 5e9:
-            notice(f"saving a model this large takes longer than torchrun waits after a signal. {_stopping_advice()}")
+            advice = "Give it --shutdown-timeout=1800 or, under PyTorch 2.11, signal a training process instead"
+            notice(f"saving a model this large takes longer than torchrun waits after a signal. {advice}")
         if self.world.is_main:
             self.folder.rewind(self.step)
             with self.folder.new_tensorboard_log():
@@ -359,10 +351,11 @@ class Run:
             self._log(row | {"tokens": self.tokens, "seconds": self.seconds})
         self._check_finite(row)
         if badness(row) < self._best:
-            self._save_best(row)
+            scores = {name: value for name, value in row.items() if name.startswith("val_")}
+            self._write_best({"step": self.step} | scores, whole=not self.model.adapter)
+            self._best = badness(row)
         self._validations.add(self.step, row)
-        if self._is_out_of_patience() and self.step < self.total_steps:
-            self._stop_for_patience()
+        self._heed_patience()
         # While steps fail, the weights are suspect, and must not push out the last good checkpoint.
         if self.step == self.total_steps or (wanted and not self._bad_steps):
             goes_on = self.step < self.total_steps and not stopping
@@ -372,7 +365,7 @@ class Run:
             notice(f"stopped after step {self.step}. The same command goes on from step {self._saved_step}")
             raise SystemExit(128 + (self._signal or signal.SIGTERM))
 
-    def _read(self, step: int, sums: dict[str, list[Tensor]], figures: dict[str, Any]) -> dict[str, float]:
+    def _read(self, step: int, sums: dict[str, list[Tensor]], figures: Json) -> dict[str, float]:
         """A step's metrics as numbers. Reading the gradient's norm first waits for the copies of the sums too."""
         figures = {name: value.item() if isinstance(value, Tensor) else value for name, value in figures.items()}
         means = self.world.sum([sum(map(float, values)) / self.world.size for values in sums.values()])
@@ -381,7 +374,7 @@ class Run:
             del row["aux_loss"]
         return row
 
-    def _is_logged(self, row: dict[str, Any]) -> bool:
+    def _is_logged(self, row: Json) -> bool:
         return self.due(self.cfg.log_every) or any(name.startswith("val_") for name in row)
 
     def _log(self, row: dict[str, float]) -> None:
@@ -416,15 +409,8 @@ class Run:
         """The main process writes. The others get None, and only help to gather the tensors."""
         return writing if self.world.is_main else nullcontext()
 
-    def _save_best(self, row: dict[str, float]) -> None:
-        scores = {name: value for name, value in row.items() if name.startswith("val_")}
-        self._write_best({"step": self.step} | scores, whole=not self.model.adapter)
-        self._best = badness(row)
-
-    def _write_best(self, score: dict[str, Any], whole: bool) -> None:
-        self._await_save()
-        with self._on_main(self.folder.new_best(_marker(whole))) as draft:
-            self._write_model(draft, whole)
+    def _write_best(self, score: Json, whole: bool) -> None:
+        with self._new_model(self.folder.best, whole) as draft:
             if draft:
                 files.write_json(draft / "score.json", score)
         self.world.barrier()
@@ -432,7 +418,7 @@ class Run:
     def _save(self, in_background: bool = False) -> None:
         """Write a checkpoint. The tensors are written at once; checksums, syncing and pruning may run in a thread."""
         self._await_save()
-        state: dict[str, Any] = {"step": self.step, "tokens": self.tokens, "seconds": self.seconds}
+        state: Json = {"step": self.step, "tokens": self.tokens, "seconds": self.seconds}
         state["examples"] = self._examples
         if not self.model.config.is_foreign:  # what the loop changed, which only model.py would honour
             now, planned = vars(self.model.config), vars(self.plan.config)
@@ -444,7 +430,7 @@ class Run:
         with ExitStack() as stack:
             writing = self.folder.new_checkpoint(self.step, self.cfg.keep_last)
             draft = stack.enter_context(self._on_main(writing))
-            state = checkpoint.write(draft, self.policy, self.critic, self.data.tokenizer, state, self._kept)
+            state = checkpoint.write(draft, self._learners, self.data.tokenizer, state, self._kept)
             if draft and in_background:
                 self._saving = ThreadPoolExecutor(1).submit(_seal, draft, copy.deepcopy(state), stack.pop_all())
             elif draft:
@@ -459,18 +445,6 @@ class Run:
             saving.result()
 
 
-def _seal(draft: Path, state: dict[str, Any], moving_in: ExitStack) -> None:
+def _seal(draft: Path, state: Json, moving_in: ExitStack) -> None:
     with moving_in:
         checkpoint.seal(draft, state)
-
-
-def _marker(whole: bool) -> str:
-    return "config.json" if whole else ADAPTER_CONFIG
-
-
-def _stopping_advice() -> str:
-    from torch.distributed.run import get_args_parser
-
-    if "--shutdown-timeout" in get_args_parser().format_help():  # PyTorch 2.11 lacks it
-        return "Give torchrun --shutdown-timeout=1800"
-    return "To stop the run, signal one of its training processes instead"

@@ -17,10 +17,11 @@ import torch
 from common import checkpoint, console, experiment, files, manifest, source
 from common.build import Plan
 from common.console import UserError, notice, say
-from common.experiment import OVERWRITE, Record
-from common.settings import ROOT, RunSettings
+from common.experiment import OVERWRITE
+from common.files import Json
+from common.settings import RunSettings
 from common.stored import ADAPTER_CONFIG
-from common.upgrade import upgrade
+from common.upgrade import list_files, upgrade
 
 # What a reader would take for a part of a model. No such file may stay beside a new model, whoever wrote it.
 _MODEL_FILES = (
@@ -86,8 +87,8 @@ class RunFolder:
         self.reference = self.path / "reference.safetensors"  # DPO's scores of the starting model
         self.source = self.path / "source"
         self.manifest = manifest.Manifest(self.path, "run")
-        self._start: tuple[RunSettings, Record] | None = None  # the command, until it is recorded
-        self.record: Record = {}  # what each checkpoint holds of the run's record
+        self._start: tuple[RunSettings, Json] | None = None  # the command, until it is recorded
+        self.record: Json = {}  # what each checkpoint holds of the run's record
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06}"
@@ -106,7 +107,7 @@ class RunFolder:
         path = self.best / "score.json"
         return files.read_json(path) if self.manifest.owns(path) else {}
 
-    def _read_meta(self) -> Record:
+    def _read_meta(self) -> Json:
         """The content of training-meta.json. It is empty if the file is missing, or is the run's own and damaged."""
         if not self.meta.exists():
             return {}
@@ -118,7 +119,7 @@ class RunFolder:
             raise UserError(f"{error}. Remove the run by hand, or choose another out_dir") from error
         return files.read_versioned(self.meta)
 
-    def earlier(self, overwrite: bool) -> Record:
+    def earlier(self, overwrite: bool) -> Json:
         """The record of the run that a command would go on with. It is empty if the command starts afresh."""
         old = self._read_meta()
         has_results = self.checkpoint_steps() or self.best_score() or self._has_model() or old.get("finished")
@@ -129,9 +130,7 @@ class RunFolder:
         return old
 
     @contextmanager
-    def open(
-        self, stage: str, plan: Plan, model_config: Any, vision_tower: str | None = None
-    ) -> Iterator[tuple[Path | None, bool]]:
+    def open(self, stage: str, plan: Plan, vision_tower: str | None) -> Iterator[tuple[Path | None, bool]]:
         """Lock the folder and record the command. Yields the checkpoint to go on from, and whether the run is finished.
 
         Every refusal comes before the first change to what the run has saved.
@@ -142,17 +141,20 @@ class RunFolder:
         parent = None
         if cfg.branch_from and (cfg.overwrite or not self.checkpoint_steps()):
             inputs["branch_from"] = parent = branch_point(cfg.branch_from)
-            experiment.check_branch(parent, new, plan, model_config)
+            experiment.check_branch(parent, new, plan)
         logs = [self.meta, self.metrics, self.log]
-        data = {name: inputs.get(name) for name in ("data", "val_data")}
+        data = {"data": cfg.data, "val_data": cfg.val_data}
         manifest.refuse_inputs([*logs, self.source / "model.py"], data, self.path)
         self._refuse_other_tools()
 
         with manifest.claim(self.path, "run") as self.manifest:
-            self._recover()
+            for folder in (self.path / "checkpoints", self.source):
+                files.recover(folder)
+            if "settings" in self._read_meta():
+                list_files(self.manifest)
             old = upgrade(self.earlier(cfg.overwrite), plan.base)
             if old:
-                experiment.check_same(self.path, old, new, cfg.FREE)
+                experiment.check_same(self.path, old, new, cfg.values().keys() - cfg.FREE, OVERWRITE)
             if old and old["length"] != new["length"]:
                 experiment.check_longer(self.path, old, new, max(self._own_steps(), default=0))
             elif old and old["finished"] and self._has_model():
@@ -165,7 +167,7 @@ class RunFolder:
             at_risk = self.manifest.files() + self._results()
             if old:  # its copies of the code stay
                 at_risk = [path for path in at_risk if self.source not in path.parents]
-            manifest.refuse_inputs(at_risk, inputs | {"script": ROOT / "model.py"}, self.path)
+            manifest.refuse_inputs(at_risk, inputs | {"script": source.ROOT / "model.py"}, self.path)
             if cfg.check_disk:
                 self._check_space(plan.disk_bytes())
 
@@ -199,12 +201,6 @@ class RunFolder:
             if found := [path for pattern in _OTHER_TOOLS for path in folder.glob(pattern)] + _model_files(folder):
                 name = found[0].relative_to(self.path)
                 raise UserError(f"{self.path} holds {name}, which no flatlm run wrote. Choose another out_dir")
-
-    def _recover(self) -> None:
-        for folder in (self.path / "checkpoints", self.source):
-            if not folder.is_symlink():
-                files.recover(folder)
-        upgrade(self._read_meta(), manifest=self.manifest)
 
     def _resume_point(self) -> Path | None:
         resume = checkpoint.newest_whole([self.checkpoint(step) for step in self._own_steps()])
@@ -264,9 +260,7 @@ class RunFolder:
         elif source.latest_copy(self.path):
             return
         with self.manifest.new_files(target, "model.py") as draft:
-            for name, content in source.with_configs(cfg.config_files).items():
-                (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                (draft / name).write_bytes(content)
+            source.write(draft, source.with_configs(cfg.config_files))
 
     def _keep_split(self, data: Any) -> None:
         """For eval.py, which cannot call a config's function again, and may be given a sheet that was edited since."""
@@ -299,11 +293,10 @@ class RunFolder:
     def _remove_checkpoints(self, steps: list[int]) -> None:
         self.manifest.remove(path for step in steps for path in self.manifest.files(self.checkpoint(step)))
 
-    def new_best(self, marker: str = "config.json") -> AbstractContextManager[Path]:
-        return self.manifest.new_files(self.best, marker, self.manifest.files(self.best) + _model_files(self.best))
-
-    def new_model(self, marker: str = "config.json") -> AbstractContextManager[Path]:
-        return self.manifest.new_files(self.final, marker, _model_files(self.final))
+    def new_model(self, folder: Path, whole: bool) -> AbstractContextManager[Path]:
+        """For `final` or `best`, which get a whole model or else an adapter."""
+        stale = self.manifest.files(folder) if folder == self.best else []
+        return self.manifest.new_files(folder, "config.json" if whole else ADAPTER_CONFIG, stale + _model_files(folder))
 
     def new_file(self, path: Path) -> AbstractContextManager[Path]:
         """An empty folder, in which to write a file of this name."""
@@ -320,7 +313,7 @@ class RunFolder:
         files.write_json(self.meta, files.read_json(self.meta) | {"finished": True})
 
 
-def begun_adapter(cfg: Any) -> dict[str, Any]:
+def begun_adapter(cfg: Any) -> Json:
     """The adapter_config.json of the checkpoint that this command would resume or branch from, if any."""
     if not isinstance(cfg, RunSettings):
         return {}

@@ -1,8 +1,7 @@
 """Generating text, token by token, with a KV cache."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ from common.console import say
 from common.devices import to_device
 from common.finding import valid_text
 from common.model_check import CACHE, PADDED_PROMPTS
-from common.parallel import World, evaluating
+from common.parallel import evaluating
 from common.settings import SamplingSettings
 from common.tokenizer import Tokenizer
 from model import KVCache, Model
@@ -79,7 +78,7 @@ class Texts:
     """Rows of tokens that all end in the same column, since the shorter prompts are padded on the left."""
 
     def __init__(
-        self, model: Any, prompts: list[list[int]], cache: KVCache, device: torch.device, prefix: Sequence[int] = ()
+        self, model: Any, prompts: list[list[int]], cache: KVCache, device: torch.device, prefix: list[int]
     ) -> None:
         self.model, self.cache, self.device, self.context = model, cache, device, model.config.seq_len
         self._prefix = prefix  # the start token, if the model needs one
@@ -123,21 +122,6 @@ class Texts:
         self.tokens = self.tokens[rows]
         self.cache.select(rows)
         return rows
-
-
-@contextmanager
-def _frozen_as_trainable(model: Any) -> Iterator[None]:
-    """Autocast caches only weights that require a gradient, and would cast the frozen ones again at every token."""
-    frozen = [weight for weight in model.parameters() if weight.dtype == torch.float32 and not weight.requires_grad]
-    if sharding.of(model):  # FSDP casts the weights itself
-        frozen = []
-    for weight in frozen:
-        weight.requires_grad_(True)
-    try:
-        yield
-    finally:
-        for weight in frozen:
-            weight.requires_grad_(False)
 
 
 @torch.no_grad()
@@ -245,8 +229,7 @@ def complete(
     cache: KVCache | None = None,
     respond: Respond | None = None,
 ) -> list[Completion]:
-    with _frozen_as_trainable(model):
-        steps = list(generate(model, tokenizer, prompts, cfg, generator, cache, copies, respond))
+    steps = list(generate(model, tokenizer, prompts, cfg, generator, cache, copies, respond))
     completions = []
     for row in range(len(prompts) * copies):
         ids = [token for step in steps if (token := step[row]) is not None]
@@ -255,12 +238,13 @@ def complete(
     return completions
 
 
-def show_samples(model: Model, prompts: dict[str, list[int]], tokenizer: Tokenizer, cfg: Any, world: World) -> None:
+def show_samples(plan: Any, model: Model, prompts: dict[str, list[int]]) -> None:
     """During training. `prompts` has the text to show for each, and its ids."""
+    world = plan.world
     if prompts and (world.is_main or world.sharding):
         generator = torch.Generator(world.device).manual_seed(0)  # training's random numbers stay as they are
         with evaluating(model), world.autocast():
-            completions = complete(model, tokenizer, list(prompts.values()), cfg, generator)
+            completions = complete(model, plan.data.tokenizer, list(prompts.values()), plan.cfg, generator)
         for prompt, completion in zip(prompts, completions, strict=True):
             say(f"--- sample ---\n{prompt}{completion.text}\n---")
 

@@ -1,9 +1,9 @@
 """The settings that several scripts share. They are frozen, read no file and ask nothing of the machine.
 
-The comment after or above a field is its help text. A settings class may also declare, as class variables:
+The comment after or above a field is its help text. A settings class may also have these constants:
   ONE_OF = [("a", "b")]           setting one of a group clears the others
   RESETS = {"a": "b"}             setting a undoes the b of an earlier config file
-  LIMITS = {"a": (low, high)}     inclusive bounds; a number without any must not be negative
+  LIMITS = {"a": (low, high)}     bounds in place of those in the table below
   MAIN = ["a", "b"]               the settings with which --help begins
   TAKES_RECIPES = True            a config file may also hold settings of other scripts, which are passed over
 """
@@ -13,13 +13,44 @@ import copy
 import math
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import FrozenInstanceError, dataclass, field, fields
+from dataclasses import Field, FrozenInstanceError, dataclass, field, fields
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 from common.console import UserError, notice
 
-ROOT = Path(__file__).resolve().parent.parent
+_COUNTS = [
+    *("batch_size", "micro_batch_size", "micro_batch_tokens", "grad_accum", "rollout_batch_size", "group_size"),
+    *("dim", "n_layer", "n_head", "tokenizer_chars", "data_tokens", "world_size", "limit", "patience"),
+    *("restart_period", "restart_multiplier", "updates_per_rollout", "ppo_epochs", "minibatches"),
+]
+_FRACTIONS = [
+    *("warmup_ratio", "min_lr_ratio", "decay_fraction", "sampled_softmax", "batch_ramp", "label_smoothing"),
+    *("top_p", "kd_coef", "clip_low", "gamma", "gae_lambda"),
+]
+# Inclusive bounds, by the name of a setting. Any other number must not be negative.
+LIMITS: dict[str, tuple[float, float]] = {
+    **dict.fromkeys(_COUNTS, (1, math.inf)),
+    **dict.fromkeys(_FRACTIONS, (0, 1)),
+    "seq_len": (2, math.inf),
+    "seed": (0, 2**63 - 1),
+    "threads": (1, 4096),
+    "zero_stage": (0, 3),
+    "local_rank": (-1, math.inf),
+    "device_memory": (0.001, math.inf),
+    "val_fraction": (0, 0.9),
+    "short_fraction": (0, 0.95),
+    "dropout": (0, 0.99),
+    "betas": (0, 0.999999),
+    "adamw_betas": (0, 0.999999),
+    "kd_temperature": (0.01, 100),
+    "repetition_penalty": (0.01, 100),
+    "num_beams": (1, 256),
+    "length_penalty": (-10, 10),
+    "reward_weights": (-math.inf, math.inf),
+    "max_turns": (1, 1000),
+    "image_tokens": (1, 4096),
+}
 # The largest sizes, by the name of a setting or of a field in a model's config. Each is far above any real run.
 LARGEST = {
     "batch_size": 2**20,
@@ -45,13 +76,17 @@ LARGEST = {
 ALL_EXPERTS = 2**16  # over all layers. Each is a module, and merely listing millions of them takes minutes
 
 
+def default_of(field: Field) -> Any:
+    return field.default_factory() if callable(field.default_factory) else field.default
+
+
 def check_size(name: str, value: object, label: str) -> None:
     """Refuse a size past its limit. `label` says where the user wrote it."""
     if name in LARGEST and isinstance(value, int) and value > LARGEST[name]:
         raise UserError(f"{label} must be at most {LARGEST[name]:,}, not {value:,}")
 
 
-@dataclass(kw_only=True)
+@dataclass
 class BaseSettings:
     config_files: list[Path] = field(default_factory=list, init=False, repr=False)
     given: set[str] = field(default_factory=set, init=False, repr=False)  # not left to their defaults
@@ -86,7 +121,7 @@ class BaseSettings:
         return {one.name: getattr(self, one.name) for one in fields(self) if one.init}
 
 
-@dataclass(kw_only=True)
+@dataclass
 class FileSettings(BaseSettings):
     encoding: str = "utf-8"  # the encoding of the data's text files, such as utf-16, cp1252 or gbk
     # keep train, validation and test files apart; None: on, but a resumed run keeps its choice
@@ -101,26 +136,32 @@ class FileSettings(BaseSettings):
             raise UserError(f"encoding={self.encoding} is unknown. Give one such as utf-16, cp1252 or gbk") from None
         self.derive(encoding=codecs.lookup(self.encoding).name.removesuffix("-sig"))
 
+    @property
+    def is_former(self) -> bool:
+        """Whether an earlier release began this run, which then reads and splits its data as that release did.
+
+        0.1 reads all files as one set. In both, rows of val_data that are in data too are trained on.
+        """
+        return self.use_splits in ("0.1", "0.2")
+
     def split(self, name: Any) -> Any:
         """The split to ask a reader for. None reads all files."""
         return None if self.use_splits in (False, "0.1") else name
 
 
-@dataclass(kw_only=True)
+@dataclass
 class CacheSettings(BaseSettings):
     cache_dir: str | None = None  # where prepared data is cached; None: $FLATLM_CACHE, or else ~/.cache/flatlm
 
 
-@dataclass(kw_only=True)
+@dataclass
 class TokenizerSettings(BaseSettings):
     tokenizer: Literal["none"] | str | None = None  # bpe (default), char, none, a tiktoken name, a folder or a hub id
     vocab_size: int = 4096  # upper bound on a trained BPE's vocabulary; with tokenizer=none, the number of ids
     tokenizer_chars: int = 16_000_000  # train a BPE on this many characters, sampled across the training text
 
-    LIMITS: ClassVar[dict] = {"tokenizer_chars": (1, math.inf)}
 
-
-@dataclass(kw_only=True)
+@dataclass
 class TextSettings(TokenizerSettings, FileSettings):
     data: str | list[str] | None = None  # a file, folder or glob, or a list of them
     val_data: str | list[str] | None = None  # validation text, in place of val_fraction
@@ -128,25 +169,18 @@ class TextSettings(TokenizerSettings, FileSettings):
     text_field: str = "text"  # the field or column that holds the text in a table
     data_tokens: int | None = None  # train on at most this many tokens of raw text, and stream no more from the hub
 
-    LIMITS: ClassVar[dict] = {"val_fraction": (0, 0.9), "data_tokens": (1, math.inf)}
-
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.data:
             raise UserError("no data: give --data=FILE, a folder or a glob, or a recipe such as config/small.py")
 
 
-@dataclass(kw_only=True)
+@dataclass
 class SourceSettings(CacheSettings, TextSettings):
     data_weights: list[float] | None = None  # mix the entries of data in these proportions, and validate on each
 
 
-@dataclass(kw_only=True)
-class ChoiceSettings(SourceSettings):
-    choose: Callable[..., dict[str, Any]] | None = None  # in a config: picks the settings, as in config/auto.py
-
-
-@dataclass(kw_only=True)
+@dataclass
 class DeviceSettings(BaseSettings):
     device: str = "auto"  # cuda, cuda:N, mps or cpu; auto: the first of these that works
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # matmul precision; auto: by the hardware
@@ -154,10 +188,8 @@ class DeviceSettings(BaseSettings):
     check_model: bool = True  # at start-up, look for slips in an edited model, and try packing and the KV cache
     allow_changed_code: bool = False  # resume, score or sample even if the code computes otherwise than it did
 
-    LIMITS: ClassVar[dict] = {"threads": (1, 4096)}
 
-
-@dataclass(kw_only=True)
+@dataclass
 class ScaleSettings(DeviceSettings):
     zero_stage: int = 0  # shard across processes: 1 the optimizer state, 2 also gradients, 3 also weights
     # keep in CPU memory what zero_stage shards, or with quantize the embedding and saved activations
@@ -169,9 +201,6 @@ class ScaleSettings(DeviceSettings):
     rates_file: str | None = None  # with dry_run: write each step's learning rate to this JSONL file
     local_rank: int = -1  # set by launchers; LOCAL_RANK in the environment takes precedence
 
-    LIMITS: ClassVar[dict] = {"zero_stage": (0, 3), "world_size": (1, math.inf), "local_rank": (-1, math.inf)}
-    LIMITS.update(device_memory=(0.001, math.inf))
-
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.offload and not (self.zero_stage or getattr(self, "quantize", None)):
@@ -180,7 +209,7 @@ class ScaleSettings(DeviceSettings):
             raise UserError("world_size is for --dry_run. To train, use torchrun --nproc_per_node")
 
 
-@dataclass(kw_only=True)
+@dataclass
 class SamplingSettings(BaseSettings):
     max_new_tokens: int = 200  # the most tokens to generate; a stop token ends the text sooner
     temperature: float = 0.8  # sampling temperature; 0: greedy decoding
@@ -188,13 +217,11 @@ class SamplingSettings(BaseSettings):
     top_p: float = 1.0  # sample among the likeliest tokens that together have this probability
     repetition_penalty: float = 1.0  # values above 1 make tokens that already occur in the text less likely
 
-    LIMITS: ClassVar[dict] = {"top_p": (0, 1), "repetition_penalty": (0.01, 100)}
-
 
 ScheduleName = Literal["cosine", "wsd", "constant", "one_cycle"]
 
 
-@dataclass(kw_only=True)
+@dataclass
 class ScheduleSettings(BaseSettings):
     max_steps: int | None = 1000  # train for this many steps; this, epochs and max_minutes replace each other
     epochs: float | None = None  # train for this many passes over the data
@@ -208,15 +235,8 @@ class ScheduleSettings(BaseSettings):
     restart_period: int | None = None  # for cosine: steps until the first warm restart; None: no restarts
     restart_multiplier: float = 1.0  # for cosine: each period is this many times as long as the one before
 
-    ONE_OF: ClassVar = [("max_steps", "epochs", "max_minutes"), ("warmup_steps", "warmup_ratio")]
-    RESETS: ClassVar = {"epochs": "min_steps"}
-    LIMITS: ClassVar[dict] = {
-        "warmup_ratio": (0, 1),
-        "min_lr_ratio": (0, 1),
-        "decay_fraction": (0, 1),
-        "restart_period": (1, math.inf),
-        "restart_multiplier": (1, math.inf),
-    }
+    ONE_OF = [("max_steps", "epochs", "max_minutes"), ("warmup_steps", "warmup_ratio")]
+    RESETS = {"epochs": "min_steps"}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -226,7 +246,7 @@ class ScheduleSettings(BaseSettings):
             raise UserError(f"restart_period needs --schedule=cosine, not {self.schedule}")
 
 
-@dataclass(kw_only=True)
+@dataclass
 class OptimizerSettings(BaseSettings):
     optimizer: str = "muon"  # adamw, lion, adafactor, or muon: Muon for the blocks' matrices and AdamW for the rest
     lr: float | None = None  # peak learning rate; None: chosen from the optimizer, the width and init_from
@@ -239,8 +259,7 @@ class OptimizerSettings(BaseSettings):
     projector_lr: float = 1e-3  # peak learning rate of a vision model's projector
     grad_clip: float = 1.0  # clip the gradient norm to this value; 0: no clipping
 
-    LR_SHARE: ClassVar[float] = 1.0  # of the default rate, for stages that must move gently
-    LIMITS: ClassVar[dict] = dict.fromkeys(["betas", "adamw_betas"], (0, 0.999999))
+    LR_SHARE = 1.0  # of the default rate, for stages that must move gently
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -250,7 +269,7 @@ class OptimizerSettings(BaseSettings):
                 raise UserError(f"{name} needs two numbers, as in --{name}=0.9,0.95, not {betas}")
 
 
-@dataclass(kw_only=True)
+@dataclass
 class QuantizeSettings(BaseSettings):
     quantize: Literal["nf4"] | None = None  # store the frozen base model in 4 bits; training needs lora_rank
 
@@ -258,7 +277,7 @@ class QuantizeSettings(BaseSettings):
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
-@dataclass(kw_only=True)
+@dataclass
 class LoraSettings(QuantizeSettings):
     lora_rank: int = 0  # train LoRA adapters of this rank on a frozen model; 0: train all weights
     lora_alpha: float | None = None  # an adapter is scaled by lora_alpha / lora_rank; None: twice the rank
@@ -279,17 +298,15 @@ class LoraSettings(QuantizeSettings):
         return 2.0 * self.lora_rank if self.lora_alpha is None else self.lora_alpha
 
 
-@dataclass(kw_only=True)
+@dataclass
 class ObjectiveSettings(BaseSettings):
     teacher: str | Callable[[Any], Any] | None = None  # distill from this folder, hub id or function
     kd_coef: float = 0.5  # with a teacher: the weight of the distillation loss; cross-entropy gets the rest
     kd_temperature: float = 1.0  # with a teacher: the temperature of both distributions
     token_weights: dict[str, float] = field(default_factory=dict)  # loss weights, as in {"</think>": 5}
 
-    LIMITS: ClassVar[dict] = {"kd_coef": (0, 1), "kd_temperature": (0.01, 100)}
 
-
-@dataclass(kw_only=True)
+@dataclass
 class RunSettings(SamplingSettings, ScaleSettings, LoraSettings, ScheduleSettings, OptimizerSettings):
     out_dir: str = "out/run"  # the run folder; running the same command again resumes the run in it
     overwrite: bool = False  # discard the run in out_dir and start afresh
@@ -317,11 +334,9 @@ class RunSettings(SamplingSettings, ScaleSettings, LoraSettings, ScheduleSetting
     report: Callable[[dict[str, float]], None] | None = None  # in a config: called with each step's metrics
     extra_meta: Callable[[Any], dict[str, Any]] | None = None  # in a config: adds entries to training-meta.json
 
-    ONE_OF: ClassVar = [("batch_size", "grad_accum")]
-    LIMITS: ClassVar[dict] = {"seed": (0, 2**63 - 1), "dropout": (0, 0.99)}
-    LIMITS.update(dict.fromkeys(["batch_size", "micro_batch_size", "grad_accum", "patience"], (1, math.inf)))
+    ONE_OF = [("batch_size", "grad_accum")]
     # What may differ when a run continues. Data and base model are compared by content, not by name.
-    FREE: ClassVar[set[str]] = {
+    FREE = {
         *ScaleSettings().values(),
         *SamplingSettings().values(),
         *("micro_batch_size", "micro_batch_tokens", "grad_accum", "packing", "share_starts"),

@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common import corpus, files, finding, vocabulary
-from common.cache import cached
+from common import corpus, files, finding, upgrade, vocabulary
 from common.console import UserError, notice
 from common.corpus import RawText
-from common.finding import RELEASES, TABLES, TOKENS, Split, as_list, suffix
+from common.finding import TABLES, TOKENS, Split, as_list, suffix
 from common.settings import SourceSettings
 from common.tokenizer import Tokenizer
 
@@ -28,6 +27,10 @@ class Span(NamedTuple):
     dtype: np.dtype
     start: int
     stop: int
+
+    @property
+    def tokens(self) -> int:
+        return self.stop - self.start
 
     def map(self) -> np.ndarray:
         """Map it anew for every batch: the pages of a map that is kept would pile up as resident memory."""
@@ -41,16 +44,11 @@ class Source:
     train: list[Span] = field(default_factory=list)
     val: list[Span] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)  # they change when the tokens do
-
-
-class _Entry(NamedTuple):
-    """A source before its tokens are ready."""
-
-    source: Source
-    text: RawText | None
-    token_paths: list[Path]  # .bin files, and folders of them
-    val_text: RawText | None
-    val_paths: list[Path]
+    # Where the tokens come from: raw text, .bin files, and folders of those.
+    text: RawText | None = None
+    val_text: RawText | None = None
+    token_paths: list[Path] = field(default_factory=list)
+    val_paths: list[Path] = field(default_factory=list)
 
 
 def open_sources(
@@ -65,55 +63,53 @@ def open_sources(
         finding.refuse_val_fraction(cfg)
     if cfg.data_weights is None:
         name = data[0] if len(data) == 1 else f"{len(data)} inputs"
-        entries = [_entry(Source(name), data, val_data, cfg, split)]
+        sources = [_find(name, 1.0, data, val_data, cfg, split)]
     elif len(cfg.data_weights) != len(set(data)) or len(set(data)) < len(data) or not all(cfg.data_weights):
         raise UserError(f"data_weights={cfg.data_weights} needs one positive weight for each entry of data={data}")
     elif len(val_data) not in (0, len(data)):
         raise UserError(f"with data_weights, val_data needs one entry for each of the {len(data)} in data")
     else:
-        sources = map(Source, data, cfg.data_weights)
-        entries = [_entry(source, [source.name], val_data[i : i + 1], cfg, split) for i, source in enumerate(sources)]
-    values = cfg.values()
-    resumes = "out_dir" in values and (Path(values["out_dir"]).expanduser() / "training-meta.json").exists()
-    if values.get("overwrite") or not resumes:  # a run goes on with the tokens that it began with
-        _check_new_run(entries)
-    tokenizer = _choose_tokenizer(entries, cfg, tokenizer)
-    return [_fill(entry, tokenizer, cfg) for entry in entries], tokenizer
+        weights = cfg.data_weights
+        sources = [_find(name, weights[i], [name], val_data[i : i + 1], cfg, split) for i, name in enumerate(data)]
+    if not upgrade.record_of(cfg.values()):  # a run goes on with the tokens that it began with
+        _check_new_run(sources)
+    tokenizer = _choose_tokenizer(sources, cfg, tokenizer)
+    return [_fill(source, tokenizer, cfg) for source in sources], tokenizer
 
 
-def _entry(source: Source, data: list[str], val_data: list[str], cfg: SourceSettings, split: Split) -> _Entry:
+def _find(name: str, weight: float, data: list[str], val_data: list[str], cfg: SourceSettings, split: Split) -> Source:
     (raw, paths), (val_raw, val_paths) = sort_names(data), sort_names(val_data)
     fraction = 0.0 if val_data else cfg.val_fraction
     if paths and cfg.data_tokens:
         raise UserError(f"data_tokens limits raw text, and {paths[0]} holds tokens. Set the run's length instead")
-    if split == "train" and len(raw + paths) > 1 and cfg.use_splits not in (False, *RELEASES):
+    if split == "train" and len(raw + paths) > 1 and cfg.split(split) and not cfg.is_former:
         parts = finding.splits_of([path for path in paths if path.is_file()], listed=True)
         for part in parts.keys() - {"train"}:
             paths = [path for path in paths if path not in parts[part]]
             notice(f"not training on the {part} split: {', '.join(map(str, parts[part]))}")
         if not raw + paths:
-            raise UserError(f"{source.name} are validation or test files. Give --use_splits=False to train on them")
+            raise UserError(f"{name} are validation or test files. Give --use_splits=False to train on them")
         if not val_data:
             val_paths = [path for path in parts.get("validation", []) if path.stat().st_size]
-    text = val_text = None
+    source = Source(name, weight, token_paths=paths, val_paths=val_paths)
     if raw:
-        text = RawText(raw, val_raw, fraction, cfg.text_field, cfg, split, cfg.data_tokens)
-    if val_raw and not raw:
-        val_text = RawText(val_raw, [], 0.0, cfg.text_field, cfg, "validation")
-    return _Entry(source, text, paths, val_text, val_paths)
+        source.text = RawText(cfg.updated(data=raw, val_data=val_raw, val_fraction=fraction), split)
+    elif val_raw:
+        source.val_text = RawText(cfg.updated(data=val_raw, val_data=None, val_fraction=0.0), "validation")
+    return source
 
 
-def _check_new_run(entries: list[_Entry]) -> None:
+def _check_new_run(sources: list[Source]) -> None:
     """Refuse a stale prepared folder, and validation text that another source or a prepared folder trains on."""
-    trained = {path.resolve(): entry.source.name for entry in entries if entry.text for path in entry.text.files}
-    for folder in (path for entry in entries for path in entry.token_paths if path.is_dir()):
+    trained = {path.resolve(): source.name for source in sources if source.text for path in source.text.files}
+    for folder in (path for source in sources for path in source.token_paths if path.is_dir()):
         if meta := _meta(folder):
             if changed := corpus.changed_files(meta):
                 advice = f"Run prepare_data.py again, or name {folder / '*.bin'} to use the tokens as they are"
                 raise UserError(f"{folder} is stale: {changed[0]} changed after it was prepared. {advice}")
             trained |= {path.resolve(): str(folder) for path in corpus.raw_files(meta)[0]}
-    for entry in entries:
-        for path in (entry.text.val_files if entry.text else []) + (entry.val_text.files if entry.val_text else []):
+    for source in sources:
+        for path in (source.text.val_files if source.text else []) + (source.val_text.files if source.val_text else []):
             if name := trained.get(path.resolve()):
                 raise UserError(f"{path} cannot validate, since it is part of the training text of {name}")
 
@@ -121,7 +117,7 @@ def _check_new_run(entries: list[_Entry]) -> None:
 def are_ids(cfg: SourceSettings, split: Split = "train") -> bool:
     """Whether `data` is tables with rows of input_ids. For plain text, this loads no reader of tables."""
     raw, tokens = sort_names(as_list(cfg.data))
-    tables = [path for path in finding.files_for(cfg, raw, split).files if suffix(path) in TABLES]
+    tables = [path for path in finding.files_for(cfg, raw, split).files if finding.is_table(path)]
     if tokens or not tables:
         return False
     from common.tables import id_rows
@@ -161,11 +157,11 @@ def _meta(path: Path) -> dict | None:
     return None
 
 
-def _choose_tokenizer(entries: list[_Entry], cfg: SourceSettings, given: Tokenizer | None) -> Tokenizer:
-    metas = {path: _meta(path) for entry in entries for path in entry.token_paths + entry.val_paths}
+def _choose_tokenizer(sources: list[Source], cfg: SourceSettings, given: Tokenizer | None) -> Tokenizer:
+    metas = {path: _meta(path) for source in sources for path in source.token_paths + source.val_paths}
     known = [given] if given else []
     foreign = [path for path, meta in metas.items() if meta is None]
-    has_text = any(entry.text or entry.val_text for entry in entries)
+    has_text = any(source.text or source.val_text for source in sources)
     if cfg.tokenizer == "none" and metas and not has_text and (given or foreign):
         return given or vocabulary.of_ids(cfg.vocab_size)
     if has_text and given and given.kind == "none":
@@ -184,7 +180,7 @@ def _choose_tokenizer(entries: list[_Entry], cfg: SourceSettings, given: Tokeniz
         raise UserError(f"tokenizer={cfg.tokenizer}, but {known[0]} brings its own. Set --tokenizer=None")
     if known:
         return known[0]
-    texts = [entry.text for entry in entries if entry.text]
+    texts = [source.text for source in sources if source.text]
     return vocabulary.make_once(cfg, vocabulary.sample(texts, cfg), [text.key for text in texts], cfg.cache_dir)
 
 
@@ -199,9 +195,8 @@ def _alphabets(paths: list[Path], needed: bool) -> list[Tokenizer]:
     return found
 
 
-def _fill(entry: _Entry, tokenizer: Tokenizer, cfg: SourceSettings) -> Source:
-    source = entry.source
-    has_val_data = bool(cfg.val_data or entry.val_paths)
+def _fill(source: Source, tokenizer: Tokenizer, cfg: SourceSettings) -> Source:
+    has_val_data = bool(cfg.val_data or source.val_paths)
     taken: set[Path] = set()  # a file that is named twice counts once, and one that validates is not trained on
 
     def take(path: Path, split: str) -> list[Span]:
@@ -212,31 +207,31 @@ def _fill(entry: _Entry, tokenizer: Tokenizer, cfg: SourceSettings) -> Source:
                 spans.append(_span(file, tokenizer))
                 meta = _meta(file)
                 source.keys.append(file.stem + meta["key"] if meta else _sample_digest(spans[-1]))
-        return [span for span in spans if span.stop > span.start]
+        return [span for span in spans if span.tokens]
 
     def prepared(text: RawText) -> Path:
         fill = partial(corpus.write_tokens, text, tokenizer)
-        folder = cached(cfg.cache_dir, f"tokens-{corpus.tokens_key(text, tokenizer)}", fill)
+        folder = files.cached(cfg.cache_dir, f"tokens-{corpus.tokens_key(text, tokenizer)}", fill)
         if left_out := corpus.describe_left_out(files.read_json(folder / "meta.json"), text.passed):
             notice(left_out)
         return folder
 
-    if entry.text:
-        folder = prepared(entry.text)
+    if source.text:
+        folder = prepared(source.text)
         source.train += take(folder, "train")
         source.val += take(folder, "val")
-    if entry.val_text:
-        source.val += take(prepared(entry.val_text), "train")
-    for path in entry.val_paths:
+    if source.val_text:
+        source.val += take(prepared(source.val_text), "train")
+    for path in source.val_paths:
         source.val += take(path, "val")
         if not source.val:
             raise UserError(f"val_data={path} holds no validation tokens. Name a .bin file that does")
-    for path in entry.token_paths:
+    for path in source.token_paths:
         train = take(path, "train")
         if not has_val_data and shards(path, "val"):
             source.val += take(path, "val")
         elif not has_val_data and train and cfg.val_fraction:
-            cut = train[-1].start + int((train[-1].stop - train[-1].start) * (1 - cfg.val_fraction))
+            cut = train[-1].start + int(train[-1].tokens * (1 - cfg.val_fraction))
             source.val.append(train[-1]._replace(start=cut))
             train[-1] = train[-1]._replace(stop=cut)
         source.train += train
@@ -245,30 +240,26 @@ def _fill(entry: _Entry, tokenizer: Tokenizer, cfg: SourceSettings) -> Source:
 
 def _span(path: Path, tokenizer: Tokenizer) -> Span:
     size, dtype, meta = path.stat().st_size, tokenizer.dtype, _meta(path)
-    if not meta and (header := _header(path)):
-        span = Span(path, *header)
-        if span.stop > span.start:
-            check_ids(span.map()[: 2**16], path, tokenizer)
-        return span
+    described = None if meta else _with_header(path)
+    is_bare = not (meta or described)
     if meta and size != meta[path.stem]["tokens"] * dtype.itemsize:
         raise UserError(f"{path} has {size:,} bytes, not what meta.json records. Copy or prepare it again")
-    if not meta and (not size or size % dtype.itemsize):
+    if is_bare and (not size or size % dtype.itemsize):
         raise UserError(f"{path} is empty or not a file of {dtype.name} tokens: it has {size:,} bytes")
-    span = Span(path, dtype, 0, size // dtype.itemsize)
-    if size:
+    span = described or Span(path, dtype, 0, size // dtype.itemsize)
+    if span.tokens:
         head = span.map()[: 2**16]
         check_ids(head, path, tokenizer)
-        if not meta and tokenizer.kind != "none" and len(head) >= 64 and not head[1::2].any():
+        if is_bare and tokenizer.kind != "none" and len(head) >= 64 and not head[1::2].any():
             raise UserError(f"{path}: every second id is 0, so its ids are wider than {dtype.name}. Convert them")
     return span
 
 
 def check_ids(ids: np.ndarray, path: Path, tokenizer: Tokenizer) -> None:
     for id in (ids.max(), ids.min()):
-        if tokenizer.kind == "none" and not 0 <= id < tokenizer.size:
-            raise UserError(f"{path} holds the id {id}, outside 0 to {tokenizer.size - 1}. Set --vocab_size")
         if not 0 <= id < tokenizer.size:
-            raise UserError(f"{path} holds the id {id}, so it was not made with the tokenizer {tokenizer}")
+            advice = "Set --vocab_size" if tokenizer.kind == "none" else f"It was not made with {tokenizer}"
+            raise UserError(f"{path} holds the id {id}, outside 0 to {tokenizer.size - 1}. {advice}")
 
 
 def _sample_digest(span: Span) -> str:
@@ -283,10 +274,10 @@ _HEADER_BYTES = 1024  # 256 int32: a magic number, a version, and the number of 
 _MAGIC = {20240520: "<u2", 20240801: "<u4"}  # for GPT-2's vocabulary, and for Llama 3's
 
 
-def _header(path: Path) -> tuple[np.dtype, int, int] | None:
-    """The type of the ids, and where they start and stop, counted in ids. None for a file without a header."""
+def _with_header(path: Path) -> Span | None:
+    """The ids of a file whose header says where they are."""
     if path.suffix == ".npy":
-        return _npy_header(path)
+        return _npy(path)
     words = np.fromfile(path, dtype="<i4", count=3)
     if len(words) < 3 or int(words[0]) not in _MAGIC:
         return None
@@ -294,10 +285,10 @@ def _header(path: Path) -> tuple[np.dtype, int, int] | None:
     if path.stat().st_size != _HEADER_BYTES + count * dtype.itemsize:
         raise UserError(f"{path} does not hold the {count:,} tokens that its header names. Download it again")
     start = _HEADER_BYTES // dtype.itemsize
-    return dtype, start, start + count
+    return Span(path, dtype, start, start + count)
 
 
-def _npy_header(path: Path) -> tuple[np.dtype, int, int]:
+def _npy(path: Path) -> Span:
     try:
         array = np.load(path, mmap_mode="r", allow_pickle=False)
     except (ValueError, EOFError) as error:
@@ -306,7 +297,7 @@ def _npy_header(path: Path) -> tuple[np.dtype, int, int]:
         found = f"{array.dtype} in the shape {list(array.shape)}"
         raise UserError(f"{path} holds {found}, not one run of token ids. Give separate sequences as rows of input_ids")
     start = array.offset // array.itemsize
-    return array.dtype, start, start + len(array)
+    return Span(path, array.dtype, start, start + len(array))
 
 
 def _nanogpt_alphabet(folder: Path) -> str | None:

@@ -17,7 +17,7 @@ import model as model_file
 from model import ModelConfig
 
 VOCAB_SIZE = 96
-STOCK_DIGEST = "c9f94840"  # of model.py as it ships. While it is stale, the checks for edits run, which costs seconds
+STOCK_DIGEST = "d33124c9"  # of model.py as it ships. While it is stale, the checks for edits run, which costs seconds
 _CPU = torch.device("cpu")
 
 
@@ -125,6 +125,8 @@ def sources(config: ModelConfig, ids: Tensor) -> Tensor:
     return torch.arange(8, device=ids.device).expand(len(ids), -1) * 37 % config.vocab_size
 
 
-def logits(model: Any, ids: Tensor) -> Tensor:
-    """Of a model of any kind."""
-    return model(ids, sources=sources(model.config, ids)) if model.config.has_encoder else model(ids)
+def run(model: Any, ids: Tensor, *arguments: Any, **options: Any) -> Any:
+    """Call a model of any kind. An encoder gets a fixed text."""
+    if model.config.has_encoder:
+        options["sources"] = sources(model.config, ids)
+    return model(ids, *arguments, **options)

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,11 +9,13 @@ from typing import Any, NamedTuple
 import torch
 
 from common import files, hf_config, hub, tensors
-from common.console import UserError, excerpt, notice
+from common.console import UserError, excerpt, first_line, notice
+from common.files import Json
 from common.tensors import Readers
 from common.tokenizer import Tokenizer
 
 ADAPTER_CONFIG = "adapter_config.json"
+GENERATION_CONFIG = "generation_config.json"
 VISION_NAMES = ("vision_tower", "image_tokens", "feature_dim")
 
 
@@ -42,13 +43,13 @@ class Stored(NamedTuple):
     @property
     def model_type(self) -> str:
         """The model_type in config.json, whatever model.py computes now."""
-        return _read_object(self.folder / "config.json")["model_type"]
+        return _settings("config.json", self.folder)["model_type"]
 
     @property
-    def sampling_defaults(self) -> dict[str, Any]:
+    def sampling_defaults(self) -> Json:
         """How its makers say to sample: generation_config.json, without its token ids and its notes on itself."""
         others = ("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version", "_")
-        given = self.settings_in("generation_config.json")
+        given = self.settings_in(GENERATION_CONFIG)
         return {name: value for name, value in given.items() if not name.startswith(others)}
 
     @property
@@ -61,10 +62,9 @@ class Stored(NamedTuple):
             stored |= tensors.index(self.top_folder, "projector")
         return _fingerprint(tuple((name, path, path.stat().st_mtime_ns) for name, path in sorted(stored.items())))
 
-    def settings_in(self, name: str) -> dict[str, Any]:
+    def settings_in(self, name: str) -> Json:
         """Those in a file of the model. An adapter's own file overrules its base's."""
-        paths = [folder / name for folder in (self.folder, self.top_folder) if (folder / name).exists()]
-        return {key: value for path in paths for key, value in _read_object(path).items()}
+        return _settings(name, self.folder, self.top_folder)
 
     def least_dtype(self) -> torch.dtype | None:
         """The precision that the merged weights need, if a LoRA changed them too little for bfloat16 or float16."""
@@ -104,8 +104,12 @@ def weight_readers(folder: Path, config: Any) -> Readers:
         try:
             weights = model_hf.read_weights(folder)
         except (ValueError, RuntimeError, ImportError) as error:
-            raise UserError(f"transformers cannot load {folder}: {str(error).strip().splitlines()[0]}") from error
+            raise UserError(f"transformers cannot load {folder}: {first_line(error)}") from error
         readers = {name: weight.detach for name, weight in weights.items()}
+    else:
+        readers = {name: read for name, read in readers.items() if not name.endswith(tensors.UNUSED)}
+        if config.tie_embeddings and not config.has_encoder and tensors.HEAD in readers:
+            readers.setdefault(tensors.EMBEDDING, readers[tensors.HEAD])  # of the two, some tools store only the head
     if any(".quant_state." in name for name in readers):
         from common.lora import nf4
 
@@ -118,27 +122,25 @@ def is_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG).exists() and not tensors.exist(folder, "model")
 
 
-def find(
-    name: str, t5: bool | None = False, check: Callable[[Stored], object] | None = None, download: bool = True
-) -> Stored:
+def find(name: str, t5: bool | None = None, download: bool = True) -> Stored:
     """A model folder, an adapter or a hub id. Of an unfinished run, its newest checkpoint.
 
     With `t5` None, any kind will do. Whatever can be refused without the weights is refused before they are
-    downloaded, and `check` may refuse more. A dry run skips the weights with `download=False`.
+    downloaded. A dry run skips the weights with `download=False`.
     """
     folder = _model_folder(name)
     if (folder / "flatlm.json").exists():
         files.read_versioned(folder / "flatlm.json")
     if is_adapter(folder):
-        return _with_adapter(name, folder, t5, check, download)
-    spec = _read_object(folder / "config.json")
+        return _with_adapter(name, folder, t5, download)
+    spec = _settings("config.json", folder)
     is_quantized = _is_quantized(spec, folder / "config.json")
     config = _with_vision(hf_config.from_hf(spec, folder / "config.json"), folder)
     if t5 is not None and t5 != config.has_encoder:
         kind, script = ("a decoder", "sft.py") if t5 else ("an encoder-decoder", "seq2seq.py")
         raise UserError(f"{name} is {kind}, which this script does not take. {script} trains it")
     spec = spec.get("text_config", {}) | {key: value for key, value in spec.items() if value is not None}
-    tokenizer = _tokenizer(folder, name, (spec | _generation_config(folder)).get("eos_token_id"))
+    tokenizer = _tokenizer(folder, name, spec | _settings(GENERATION_CONFIG, folder))
     # Gemma's tokenizer also serves its sisters with a vision tower, and has a token that only those have a row for.
     known = tokenizer.backend.get_vocab_size(with_added_tokens=False) if config.is_foreign else None
     if (known or tokenizer.size) > config.vocab_size:
@@ -147,14 +149,12 @@ def find(
     dtype = halves.get(spec.get("dtype") or spec.get("torch_dtype") or "", torch.float32)
 
     stored = Stored(folder, config, tokenizer, dtype, is_quantized=is_quantized)
-    if check:
-        check(stored)
     if download and not Path(name).expanduser().is_dir():
         stored = stored._replace(folder=hub.locate(name, weights=True))
     return stored._replace(config=replace(config, tie_embeddings=_is_tied(stored)))
 
 
-def _is_quantized(spec: dict[str, Any], origin: object) -> bool:
+def _is_quantized(spec: Json, origin: object) -> bool:
     """Whether a config.json says that its weights are in 4 bits already. Other quantized formats are refused."""
     if not (stored := spec.get("quantization_config")):
         return False
@@ -181,7 +181,7 @@ def _is_tied(stored: Stored) -> bool:
     return not (embedding and head) or torch.equal(embedding(), head())
 
 
-def _with_adapter(name: str, folder: Path, t5: bool | None, check: Callable | None, download: bool) -> Stored:
+def _with_adapter(name: str, folder: Path, t5: bool | None, download: bool) -> Stored:
     from common.lora.adapters import Adapter
 
     adapter = Adapter(folder)
@@ -191,7 +191,7 @@ def _with_adapter(name: str, folder: Path, t5: bool | None, check: Callable | No
     except UserError as error:
         where = f"{folder / ADAPTER_CONFIG} names its base {adapter.base_name}"
         raise type(error)(f"{where}: {error}. If the base has moved, edit base_model_name_or_path there") from error
-    base = find(adapter.base_name, t5, check, download)
+    base = find(adapter.base_name, t5, download)
     stamp = files.read_if_ours(folder / "flatlm.json")
     if download and "base_fingerprint" in stamp and stamp["base_fingerprint"] != base.fingerprint:
         raise UserError(
@@ -206,8 +206,7 @@ def _with_adapter(name: str, folder: Path, t5: bool | None, check: Callable | No
         own = folder.parent
     tokenizer = base.tokenizer
     if (own / "tokenizer.json").exists():
-        generation = _generation_config(base.folder) | _generation_config(own)
-        tokenizer = _tokenizer(own, name, generation.get("eos_token_id"))
+        tokenizer = _tokenizer(own, name, _settings(GENERATION_CONFIG, base.folder, own))
     tokenizer.name = name
     tables = [len(read()) for path, read in adapter.whole().items() if path.endswith((tensors.EMBEDDING, tensors.HEAD))]
     vocab_size = max(base.config.vocab_size, *tables, 1 + max(adapter.token_ids(), default=0))
@@ -220,7 +219,8 @@ def _with_adapter(name: str, folder: Path, t5: bool | None, check: Callable | No
     return base._replace(config=config, tokenizer=tokenizer, adapter=adapter)
 
 
-def _tokenizer(folder: Path, name: str, stops: Any) -> Tokenizer:
+def _tokenizer(folder: Path, name: str, settings: dict) -> Tokenizer:
+    stops = settings.get("eos_token_id")
     tokenizer = Tokenizer.load(str(folder))
     tokenizer.name = name
     tokenizer.stop_ids |= set(tokenizer.vocab.values()).intersection(stops if isinstance(stops, list) else [stops])
@@ -252,13 +252,11 @@ def _with_vision(config: Any, folder: Path) -> Any:
     return VisionConfig(**asdict(config) | {name: vision[name] for name in VISION_NAMES})
 
 
-def _generation_config(folder: Path) -> dict[str, Any]:
-    path = folder / "generation_config.json"
-    return _read_object(path) if path.exists() else {}
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    content = files.read_json(path)
-    if not isinstance(content, dict):
-        raise UserError(f"{path} must hold a JSON object, not {excerpt(content)}")
-    return content
+def _settings(name: str, *folders: Path) -> Json:
+    """Those in the JSON files of this name. A later folder's overrule an earlier one's."""
+    found: dict = {}
+    for path in filter(Path.exists, (folder / name for folder in folders)):
+        if not isinstance(content := files.read_json(path), dict):
+            raise UserError(f"{path} must hold a JSON object, not {excerpt(content)}")
+        found |= content
+    return found

@@ -96,26 +96,28 @@ def readers(folder: Path, stem: str) -> Readers:
     return {name: functools.partial(read, path, name) for name, path in index(folder, stem).items()}
 
 
-def load(folder: Path, stem: str, targets: dict[str, Tensor], may_have: Container[str] = ()) -> None:
-    """Fill every target from its stored tensor. Stored ones that are left over must be in `may_have`."""
-    fill(targets, readers(folder, stem), folder, may_have)
+def load(folder: Path, stem: str, targets: dict[str, Tensor]) -> None:
+    """Fill every target from its stored tensor."""
+    fill(targets, readers(folder, stem), folder)
 
 
 def fill(
     targets: dict[str, Tensor], stored: Readers, origin: Path, may_have: Container[str] = (), vocab_size: int = 0
 ) -> None:
-    """As `load`. Targets with `vocab_size` rows may have more than are stored."""
-    stored = {name: reader for name, reader in stored.items() if name in targets or not name.endswith(UNUSED)}
-    if EMBEDDING in targets and EMBEDDING not in stored and HEAD not in targets and HEAD in stored:
-        # Of two tied weights, some tools store only the head.
-        targets = {HEAD if name == EMBEDDING else name: target for name, target in targets.items()}
+    """As `load`. Stored tensors that are left over must be in `may_have`.
+
+    Targets with `vocab_size` rows may have more than are stored.
+    """
     missing = [name for name in targets if name not in stored]
     spare = [name for name in stored if name not in targets and name not in may_have]
     if missing or spare:
-        problems = [f"lacks the weights {files.listing(missing)}"] if missing else []
-        problems += [f"has the extra weights {files.listing(spare)}"] if spare else []
+        problem = (
+            f"lacks the weights {files.listing(missing)}"
+            if missing
+            else f"has the extra weights {files.listing(spare)}"
+        )
         advice = "If an edited model.py trained it, run the scripts in that run's folder source/"
-        raise UserError(f"{origin} does not fit model.py: it {' and '.join(problems)}. {advice}")
+        raise UserError(f"{origin} does not fit model.py: it {problem}. {advice}")
     for name, target in targets.items():
         tensor = stored[name]()
         if name.endswith(("embed_tokens.weight", "lm_head.weight")) or target.shape[:1] == (vocab_size,):
@@ -131,12 +133,6 @@ def grown(table: Tensor, rows: int) -> Tensor:
         return table
     mean = table.mean(dim=0, dtype=torch.float32).to(table.dtype)
     return torch.cat([table, mean.expand(rows - len(table), *mean.shape)])
-
-
-def reader(folder: Path, stem: str) -> Callable[[str], Tensor]:
-    """From a tensor's name to its values."""
-    paths = index(folder, stem) if exist(folder, stem) else {}
-    return lambda name: read(paths[name], name)
 
 
 def read(path: Path, name: str) -> Tensor:

@@ -3,6 +3,7 @@
 Text is always text: `<|im_end|>` in a document is encoded as its characters, never as the special token.
 """
 
+import itertools
 import json
 import re
 import uuid
@@ -10,7 +11,6 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 from unicodedata import normalize
 
 import numpy as np
@@ -20,6 +20,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from common import files, hub
 from common.console import UserError, excerpt
+from common.files import Json
 
 # How text is split into words before BPE. This is Qwen2's rule, which llama.cpp knows by name.
 WORD_PATTERN = (
@@ -30,7 +31,6 @@ _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
 SPELL_BYTE = {byte: 256 + i for i, byte in enumerate(_HIDDEN)}
 _READ_BYTE = {letter: byte for byte, letter in SPELL_BYTE.items()}
-_SYSTEM = "default_system"  # a key of the config in memory. On disk, that prompt is a line of the chat template
 _MAX_SPACES = 2**18  # tiktoken's regex engine overflows its stack on a run of about a million
 
 
@@ -44,7 +44,7 @@ def byte_level(model: models.BPE, pattern: str) -> tokenizers.Tokenizer:
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, config: dict[str, Any], name: str) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, config: Json, name: str) -> None:
         self.backend = backend
         self.config = config  # tokenizer_config.json
         self.name = name
@@ -57,6 +57,7 @@ class Tokenizer:
         self.dtype = np.dtype("<u2" if self.size <= 2**16 else "<u4")
         self.special = {token.content: id for id, token in backend.get_added_tokens_decoder().items() if token.special}
         end = self.named_token("eos_token") or "<|endoftext|>"
+        self.system: str | None = None  # the prompt of a conversation that has none. On disk, the template holds it
         self.prefix: list[int] = []  # opens a text, as in Llama
         self.unknown_id: int | None = None
         self.stop_ids: set[int] = set()
@@ -79,10 +80,6 @@ class Tokenizer:
         config_path = folder / "tokenizer_config.json"
         config = files.read_json(config_path) if config_path.exists() else {}
         config |= _template_files(folder)
-        if "{#- default system prompt #}" in str(config.get("chat_template")):
-            from common.chat import default_system
-
-            config = default_system.out_of_templates(config)
         try:
             if (folder / "tokenizer.json").exists():
                 backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -91,27 +88,23 @@ class Tokenizer:
             _add_listed_tokens(backend, config)
         except Exception as error:  # tokenizers raises nothing more specific
             raise UserError(f"{name} has no readable tokenizer: {error}") from error
-        return cls(backend, config, name)
+        tokenizer = cls(backend, config, name)
+        if "{#- default system prompt #}" in str(config.get("chat_template")):
+            from common.chat import template
+
+            template.take_default_system(tokenizer)
+        return tokenizer
 
     def save(self, folder: Path) -> None:
         (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
-        config = {key: value for key, value in self.config.items() if key != _SYSTEM}
-        if self.system:
-            from common.chat import default_system
+        config = dict(self.config)
+        if self.system and config.get("chat_template"):
+            from common.chat import template
 
-            config = default_system.into_templates(self.config)
+            config["chat_template"] = template_entry(template.with_default_system(self))
         # Under any other class name, transformers swaps in its own idea of the pre-tokenizer.
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
         files.write_json(folder / "tokenizer_config.json", config)
-
-    @property
-    def system(self) -> str | None:
-        """The system prompt of a conversation that has none."""
-        return self.config.get(_SYSTEM)
-
-    @system.setter
-    def system(self, text: str | None) -> None:
-        self.config[_SYSTEM] = text or None
 
     def named_token(self, role: str) -> str | None:
         token = self.config.get(role)
@@ -137,18 +130,10 @@ class Tokenizer:
             return [self._read_ids(text) for text, _ in pieces]
         if self.kind is not None:
             return [self._encode_bytes(text) for text, _ in pieces]
-        # Some tokenizers put a space before every text. A letter put in front takes that space, and is then dropped.
-        texts = ["a", *("a" + text if continues else text for text, continues in pieces)]
-        letter, *encodings = self._plain.encode_batch_fast(texts, add_special_tokens=False)
-        arrays = []
-        for (text, continues), encoding in zip(pieces, encodings, strict=True):
-            ids = encoding.ids
-            if continues and ids[: len(letter)] == letter.ids:
-                ids = ids[len(letter) :]
-            elif continues:  # cut within a word, so that the letter merged with it
-                ids = self._encode_rest_of_word(text)
-            arrays.append(np.array(ids, dtype=np.uint32))
-        return arrays
+        starts = [text for text, continues in pieces if not continues]
+        encodings = iter(self._plain.encode_batch_fast(starts, add_special_tokens=False))
+        encoded = (self._encode_rest(text) if continues else next(encodings).ids for text, continues in pieces)
+        return [np.array(ids, dtype=np.uint32) for ids in encoded]
 
     def _read_ids(self, text: str) -> np.ndarray:
         words = text.replace(",", " ").split()
@@ -156,19 +141,18 @@ class Tokenizer:
             raise UserError(f"this model reads ids from 0 to {self.size - 1}, as in '3 1 4', not {excerpt(others[0])}")
         return np.array(list(map(int, words)), dtype=np.uint32)
 
-    def _encode_rest_of_word(self, text: str) -> list[int]:
-        for lead in "0\n\u00a7":  # characters that seldom merge with what follows
-            alone, joined = self.backend.encode_batch_fast([lead, lead + text], add_special_tokens=False)
+    def _encode_rest(self, text: str) -> list[int]:
+        """Some tokenizers put a space before every text. A character put in front takes it, and is then dropped."""
+        for lead in "a0\n\u00a7":  # one of these will hardly merge with what follows
+            alone, joined = self._plain.encode_batch_fast([lead, lead + text], add_special_tokens=False)
             if joined.ids[: len(alone)] == alone.ids:
                 return joined.ids[len(alone) :]
-        return self.backend.encode(text, add_special_tokens=False).ids
+        return self._plain.encode(text, add_special_tokens=False).ids
 
     def _encode_bytes(self, text: str) -> np.ndarray:
         runs = re.finditer(rf"(?<!\s)\s{{{_MAX_SPACES},}}", text) if len(text) > _MAX_SPACES else []
         cuts = [cut for run in runs for cut in range(run.start() + _MAX_SPACES, run.end(), _MAX_SPACES)]
-        if not cuts:
-            return self._tiktoken.encode_to_numpy(text, disallowed_special=())
-        parts = (text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True))
+        parts = (text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)]))
         return np.concatenate([self._tiktoken.encode_to_numpy(part, disallowed_special=()) for part in parts])
 
     def lost(self, text: str) -> Counter[str]:
@@ -242,22 +226,14 @@ class Tokenizer:
         pattern = self.config["flatlm_pattern"]
         return tiktoken.Encoding(self.name, pat_str=pattern, mergeable_ranks=ranks, special_tokens=self.special)
 
-    @cached_property
-    def _character_ids(self) -> np.ndarray:
-        table = np.full(0x110000, -1, dtype=np.int32)
-        for token, id in self.vocab.items():
-            if len(token) == 1:
-                table[ord(token)] = id
-        return table
-
     def _encode_characters(self, text: str) -> np.ndarray:
-        ids = self._character_ids[np.frombuffer(text.encode("utf-32-le"), dtype="<u4")]
-        if (ids < 0).any():
-            raise UserError(f"{text[ids.argmin()]!r} is not among the characters that the tokenizer was made from")
-        return ids
+        try:
+            return np.fromiter(map(self.vocab.__getitem__, text), np.uint32, len(text))
+        except KeyError as unknown:
+            raise UserError(f"{unknown} is not among the characters that the tokenizer was made from") from None
 
 
-def _template_files(folder: Path) -> dict[str, Any]:
+def _template_files(folder: Path) -> Json:
     """Templates that are files win over those in tokenizer_config.json, as in transformers."""
     paths = {"default": folder / "chat_template.jinja"}
     paths |= {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
@@ -272,7 +248,7 @@ def template_entry(named: dict[str, str]) -> str | list[dict[str, str]]:
     return [{"name": name, "template": source} for name, source in named.items()]
 
 
-def _from_vocab_and_merges(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
+def _from_vocab_and_merges(folder: Path, config: Json) -> tokenizers.Tokenizer:
     """Qwen's and GPT-2's older layout, in which the class name stands for the rules."""
     family = config.get("tokenizer_class", "").removesuffix("Fast")
     if family not in ("Qwen2Tokenizer", "GPT2Tokenizer"):
@@ -286,7 +262,7 @@ def _from_vocab_and_merges(folder: Path, config: dict[str, Any]) -> tokenizers.T
     return backend
 
 
-def _add_listed_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+def _add_listed_tokens(backend: tokenizers.Tokenizer, config: Json) -> None:
     """As in transformers, the added tokens that only tokenizer_config.json lists are tokens too."""
     known = backend.get_added_tokens_decoder()
     for id, token in sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from common import files
 from common.console import UserError
+from common.files import Json
 from common.manifest import Manifest
 
 if TYPE_CHECKING:  # the command line imports this file before torch
@@ -18,18 +19,13 @@ FORMER_READING = {"encoding": "utf-8", "use_splits": False}
 _ADDED_SETTINGS = ("branch_from", "quantize", "system", "data_tokens", "teacher", "reward_weights")
 
 
-def upgrade(record: dict[str, Any], base: "Stored | None" = None, manifest: Manifest | None = None) -> dict[str, Any]:
-    """A run's record, as today's code would have written it.
-
-    `base` is the model that the command starts from. The run's `manifest`, once claimed, is brought up to date too.
-    """
+def upgrade(record: Json, base: "Stored | None" = None) -> Json:
+    """A run's record, as today's code would have written it. `base` is the model that the command starts from."""
     if "settings" not in record:
         return record
-    if manifest:
-        _list_files(manifest)
     settings = dict.fromkeys(_ADDED_SETTINGS) | {"batch_ramp": 0.0, "retain": 0.0} | FORMER_READING | record["settings"]
     if "quotes" not in settings and isinstance(settings["use_splits"], bool):  # neither release had `quotes`
-        settings["use_splits"] = "0.2" if settings["use_splits"] else "0.1"  # see finding.RELEASES
+        settings["use_splits"] = "0.2" if settings["use_splits"] else "0.1"  # see FileSettings.is_former
     record = record | {"settings": settings}
     if base and _was_sampled(record, base):
         record["base_fingerprint"] = base.fingerprint
@@ -43,7 +39,7 @@ def as_begun(cfg: Any) -> Any:
         return cfg
     begun = {"use_splits": True, "split_by_prompt": True, "val_fraction": None, "seq_len": None}
     names = [name for name in begun if values.get(name, False) is None]
-    if record := _record_of(values):
+    if record := record_of(values):
         begun |= {"split_by_prompt": False} | upgrade(record)["settings"]
         if isinstance(begun["use_splits"], str):  # an earlier release began it
             names += _changed_defaults(cfg, begun) & values.keys() & begun.keys()
@@ -54,7 +50,7 @@ def as_begun(cfg: Any) -> Any:
     return cfg.updated(**{name: begun[name] for name in names})
 
 
-def _changed_defaults(cfg: Any, begun: dict[str, Any]) -> set[str]:
+def _changed_defaults(cfg: Any, begun: Json) -> set[str]:
     """The settings that a default or a recipe gave other values in format 2, unless this command chooses them."""
     names = {"system"} - cfg.given  # config/support.py had one
     names |= {"retain"} - cfg.flags  # and it had none of this
@@ -74,7 +70,7 @@ def former_number(value: float, number_format: str) -> str:
     return text.zfill(len(number_format)) if set(number_format) == {"0"} else text
 
 
-def _record_of(values: dict[str, Any]) -> dict[str, Any]:
+def record_of(values: Json) -> Json:
     """The record of the run that a command resumes or branches from, if any."""
     paths = []
     if "out_dir" in values and not values.get("overwrite"):
@@ -96,7 +92,7 @@ def former_held_out_sources(keys: Sequence[int], fraction: float | None) -> set[
     return set(sources[:-1][:count])
 
 
-def _list_files(manifest: Manifest) -> None:
+def list_files(manifest: Manifest) -> None:
     """List what a run needs to go on. Its other files count as the user's, and move aside when they are in the way."""
     folder, stored = manifest.folder, files.read_if_ours(manifest.path)
     if "mark" in stored:  # format 2 knew TensorBoard's files by this ending
@@ -123,7 +119,7 @@ def sampled_fingerprint(folder: Path) -> str:
     return files.digest([tensors.read(stored[name], name).flatten()[:64].tolist() for name in names])
 
 
-def _was_sampled(record: dict[str, Any], base: "Stored") -> bool:
+def _was_sampled(record: Json, base: "Stored") -> bool:
     """Whether a run began on this base, and recorded only its sampled fingerprint."""
     from common import hf
 
@@ -133,14 +129,14 @@ def _was_sampled(record: dict[str, Any], base: "Stored") -> bool:
     # Two tunes of one model can share those few weights. If the first base is still there, it decides.
     path = Path(record["settings"]["init_from"]).expanduser()
     with suppress(UserError):
-        if path.is_dir() and (first := hf.find(str(path), t5=None)).folder != base.folder:
+        if path.is_dir() and (first := hf.find(str(path))).folder != base.folder:
             return sampled_fingerprint(first.folder) != sampled or first.fingerprint == base.fingerprint
     return True
 
 
-def flat_outline(names: Iterable[str]) -> dict[str, Any]:
+def flat_outline(names: Iterable[str]) -> Json:
     """Of an optimizer's state, format 1 stored only tensors, each named by its parameter and its key."""
-    parameters: dict[str, Any] = {}
+    parameters: Json = {}
     for name in names:
         parameter, key = name.split(":")
         parameters.setdefault(parameter, {"dict": []})["dict"].append([key, {"tensor": name, "on_cpu": False}])

@@ -9,7 +9,6 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from common import files
-from common.cache import cached
 from common.console import UserError, notice
 from common.corpus import RawText
 from common.settings import TokenizerSettings
@@ -68,7 +67,7 @@ def make_once(
     if (kind := kind_for_text(cfg)) not in TRAINED:
         return existing(kind)
     name = f"tokenizer-{files.digest([kind, key, cfg.vocab_size, cfg.tokenizer_chars])}"
-    tokenizer = Tokenizer.load(str(cached(cache_dir, name, lambda draft: make(cfg, texts, spare).save(draft))))
+    tokenizer = Tokenizer.load(str(files.cached(cache_dir, name, lambda draft: make(cfg, texts, spare).save(draft))))
     tokenizer.name = kind
     return tokenizer
 

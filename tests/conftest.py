@@ -18,6 +18,7 @@ def isolated(tmp_path_factory):
     """Keep the user's cache clean, and give each test process one thread, so that they can run side by side."""
     os.environ["FLATLM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every command would compile flatlm anew
     torch.set_num_threads(1)
 
 

@@ -38,7 +38,7 @@ def apply(edit, folder):
     for script in ROOT.glob("*.py"):
         shutil.copy(script, folder)
     (folder / "tests").mkdir()
-    for name in ("helpers.py", "edited_stages.py"):
+    for name in ("helpers.py", "warm.py", "edited_stages.py"):
         shutil.copy(ROOT / "tests" / name, folder / "tests")
     source = (folder / edit.file).read_text(encoding="utf-8")
     for old, new in edit.changes:
@@ -85,7 +85,7 @@ OTHERS = {
     "a cap in the loss": Edit(
         "model.py",
         [
-            ("    return cross_entropy(logits, t", "    return cross_entropy(2 * torch.tanh(logits / 2), t"),
+            ("    return F.cross_entropy(logits, t", "    return F.cross_entropy(2 * torch.tanh(logits / 2), t"),
             ("self.logits(x[:, -1:] if cache else x)", "2 * torch.tanh(self.logits(x[:, -1:] if cache else x) / 2)"),
         ],
     ),

@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import json
 import shutil
-import subprocess
 import sys
 import tracemalloc
 from pathlib import Path
@@ -12,10 +11,14 @@ from unittest.mock import patch
 
 import pytest
 import torch
+import warm
 from huggingface_hub import hf_hub_download, snapshot_download
 
 from common import cli, hub, run
-from common.settings import RunSettings
+from common.console import UserError
+from common.corpus import RawText
+from common.settings import FileSettings, RunSettings, TextSettings
+from common.tables.rows import rows_for
 from model import ModelConfig, Transformer
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -49,16 +52,15 @@ def command(script, *configs, processes=1, **values):
     return [sys.executable, *launcher * (processes > 1), script, *map(str, configs), *flags(**values)]
 
 
-def launch(script, *configs, check=True, stdin=None, **values):
-    """Run a script in its own process or, with `processes`, under torchrun."""
-    options = {"input": stdin, "capture_output": True, "encoding": "utf-8", "timeout": 240}
-    result = subprocess.run(command(script, *configs, **values), **options)
+def launch(script, *configs, check=True, processes=1, **values):
+    """Run a script in processes of its own. `command` is for what needs a cold start, or torchrun itself."""
+    result = warm.run([ROOT / f"{script}.py", *configs, *flags(**values)], processes=processes)
     assert result.returncode == 0 or not check, result.stdout + result.stderr
     return result
 
 
 def in_turn(folder, jobs, processes=2):
-    """Run jobs, each `name: (script, settings)`, under one torchrun. `stop_at` sends SIGTERM in that step."""
+    """Run jobs, each `name: (script, settings)`, in the same processes. `stop_at` sends SIGTERM in that step."""
     jobs = {name: (script, {"out_dir": folder / name} | values) for name, (script, values) in jobs.items()}
     (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
     launch("tests/in_turn", folder / "jobs.json", processes=processes)
@@ -110,7 +112,9 @@ def from_hub(name, weights=False):
     try:
         with patch("huggingface_hub.snapshot_download", download):
             return hub.locate(name, weights)
-    except hub.Unreachable as error:
+    except UserError as error:
+        if "Client Error" in str(error):
+            raise
         pytest.skip(str(error))
 
 
@@ -164,3 +168,11 @@ def last_json(capsys):
 
 def weights_bytes(folder):
     return (folder / "model.safetensors").read_bytes()
+
+
+def rows_of(data):
+    return rows_for(FileSettings(), data)
+
+
+def raw_text(path, val_fraction=0.0, **settings):
+    return RawText(TextSettings(data=[str(path)], val_fraction=val_fraction, **settings))

@@ -1,4 +1,4 @@
-"""Under torchrun: run several jobs in the same processes, which saves their start-up time."""
+"""Run several jobs in the same processes, which saves their start-up time."""
 
 import importlib
 import json

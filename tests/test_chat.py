@@ -6,7 +6,7 @@ import json
 
 import pytest
 import transformers
-from helpers import from_hub, qwen_files, shared
+from helpers import from_hub, qwen_files, rows_of, shared
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,7 +14,6 @@ from common import vocabulary
 from common.chat import chat
 from common.chat.conversations import Conversation, FieldSettings, parse
 from common.console import UserError
-from common.tables.rows import rows_of
 from common.tokenizer import Tokenizer
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"x": "é<"}}}

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import from_hub, peak_bytes, random_model, shared, write_rows
+from helpers import from_hub, peak_bytes, random_model, rows_of, shared, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,8 +18,7 @@ from common.chat.examples import Examples, ExampleSettings
 from common.chat.packing import pack, packed_micro_batches
 from common.console import UserError
 from common.parallel import World
-from common.tables.records import Row
-from common.tables.rows import rows_of
+from common.tables.rows import Row
 from common.tokenizer import Tokenizer
 from model import IGNORE, Packing
 

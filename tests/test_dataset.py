@@ -13,7 +13,7 @@ from common.batching import micro_batches, mixed, shuffled
 from common.console import UserError
 from common.parallel import World
 from common.sources import Source, Span
-from dataset import Mixture, Windows
+from dataset import Mixture, Windows, spread
 from model import IGNORE
 
 CPU = torch.device("cpu")
@@ -97,7 +97,7 @@ def test_a_step_has_the_same_targets_on_any_hardware(span, batch_size, size, lim
 @given(st.integers(2, 60), st.integers(1, 9), st.integers(1, 3))
 def test_validation_scores_every_token_but_the_first_once(span, length, seq_len, size):
     windows = Windows([span(0, length)], seq_len, BYTES, tails=True)
-    batches = [batch for rank in range(size) for batch in windows.spread(World(CPU, rank=rank, size=size), 2)]
+    batches = [batch for rank in range(size) for batch in spread(windows, World(CPU, rank=rank, size=size), 2, 0)]
     targets = torch.cat([batch.targets[batch.targets != IGNORE] for batch in batches])
     assert sorted(targets.tolist()) == list(range(1, length))
 

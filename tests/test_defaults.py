@@ -16,6 +16,8 @@ from helpers import (
     command,
     crash_at,
     last_json,
+    raw_text,
+    rows_of,
     weights_bytes,
     write_rows,
 )
@@ -24,13 +26,11 @@ import pretrain
 import sft
 from common import cli, files
 from common.console import UserError
-from common.corpus import RawText
 from common.parallel import World
 from common.recipes import arithmetic
 from common.rl.rollouts import Prompts
 from common.schedule import warmup_steps
-from common.settings import FileSettings
-from common.tables.rows import rows_of, validation_of
+from common.tables.rows import validation_of
 
 
 def settings_of(recipe):
@@ -77,7 +77,7 @@ def test_few_rows_get_enough_steps_and_a_given_length_is_exact(base_run, tmp_pat
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_suits_other_data_and_saves_by_the_clock(recipe):
-    cfg = cli.parse(settings_of(recipe), [f"config/{recipe}.py", "--data=mine", "--init_from=base"])
+    cfg = cli.read(settings_of(recipe), [f"config/{recipe}.py", "--data=mine", "--init_from=base"])
     assert not getattr(cfg, "system", None)
     assert 0 < cfg.save_minutes <= 15
     for examples in (100, 3000, 1_000_000):
@@ -117,8 +117,8 @@ def test_a_reward_recipe_validates_on_sums_that_no_stage_has_seen_or_on_the_user
 
 def test_a_share_to_hold_out_is_refused_where_the_rows_come_with_their_own():
     with pytest.raises(UserError, match="--val_fraction=0.5 cannot be honoured"):
-        validation_of(cli.parse(settings_of("grpo"), ["config/grpo.py", "--val_fraction=0.5"]))
-    assert validation_of(cli.parse(settings_of("grpo"), ["config/grpo.py", "--val_fraction=0"])) is None
+        validation_of(cli.read(settings_of("grpo"), ["config/grpo.py", "--val_fraction=0.5"]))
+    assert validation_of(cli.read(settings_of("grpo"), ["config/grpo.py", "--val_fraction=0"])) is None
 
 
 @pytest.mark.parametrize("script", ["pretrain", "sft"])
@@ -179,7 +179,7 @@ def test_pretraining_keeps_the_two_readings_of_a_workbook_apart(tmp_path):
     book.active["A1"], book.active["A2"] = "text", 1.5
     book.active["A2"].number_format = "0.00"
     book.save(tmp_path / "a.xlsx")
-    old, new = (RawText([str(tmp_path / "a.xlsx")], [], 0.0, "text", FileSettings(use_splits=x)) for x in ("0.2", True))
+    old, new = (raw_text(tmp_path / "a.xlsx", 0.0, use_splits=x) for x in ("0.2", True))
     assert [piece.text for text in (old, new) for piece in text.pieces()] == ["1.5", "1.50"] and old.key != new.key
 
 

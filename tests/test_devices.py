@@ -1,13 +1,11 @@
 """What flatlm makes of a machine's GPU and PyTorch build."""
 
-import argparse
-
 import pytest
 import torch
 from helpers import random_model
 from torch.profiler import profile
 
-from common import devices, run
+from common import devices
 from common.console import UserError
 from common.sampling import complete
 from common.settings import SamplingSettings
@@ -35,19 +33,9 @@ def test_a_gpu_that_the_build_has_no_kernels_for_is_noticed(monkeypatch, capabil
         assert devices.choose_device("auto").type == "cuda"
 
 
-@pytest.mark.parametrize("has_flag", [True, False])
-def test_only_a_flag_that_torchrun_has_is_advised(monkeypatch, has_flag):
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--shutdown-timeout" if has_flag else "--standalone")
-    monkeypatch.setattr("torch.distributed.run.get_args_parser", lambda: parser)
-    assert ("--shutdown-timeout" in run._stopping_advice()) == has_flag
-
-
-@pytest.mark.parametrize("frozen", [False, True])
-def test_sampling_under_autocast_casts_each_weight_once(bpe, frozen):
-    model = random_model(vocab_size=bpe.size).requires_grad_(not frozen)
+def test_sampling_under_autocast_casts_each_weight_once(bpe):
+    model = random_model(vocab_size=bpe.size)
     with profile(record_shapes=True) as profiler, torch.autocast("cpu", torch.bfloat16):
         (written,) = complete(model, bpe, [[1, 2]], SamplingSettings(max_new_tokens=6), torch.Generator())
     casts = [event.input_shapes[0] for event in profiler.events() if event.name == "aten::_to_copy"]
     assert len(written.ids) > 1 and casts.count(list(model.lm_head.weight.shape)) == 1
-    assert model.lm_head.weight.requires_grad != frozen

@@ -3,14 +3,24 @@ import math
 
 import pytest
 import torch
-from helpers import TINY_SFT, assert_same_curve, call, crash_at, from_hub, metrics, shared, weights_bytes, write_rows
+from helpers import (
+    TINY_SFT,
+    assert_same_curve,
+    call,
+    crash_at,
+    from_hub,
+    metrics,
+    rows_of,
+    shared,
+    weights_bytes,
+    write_rows,
+)
 from safetensors.torch import load_file
 
 import dpo
 from common.chat import chat
 from common.chat.examples import ExampleSettings, Pairs
 from common.console import UserError
-from common.tables.rows import rows_of
 from common.tokenizer import Tokenizer
 
 ASK, GOOD, BAD = (

@@ -2,11 +2,10 @@
 
 import json
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
+import warm
 from edits import ATTEND, DROPOUT, EMBEDDING, MANUAL, MLP_INPUT, O_PROJ, OTHERS, Edit, after, apply, field
 from helpers import TINY_RUN, TINY_SFT, call, flags, metrics, random_model, weights_bytes
 from safetensors.torch import load_file
@@ -18,7 +17,7 @@ EDITS = MANUAL | OTHERS
 
 
 def run_in(folder, *arguments, status=0):
-    result = subprocess.run([sys.executable, *map(str, arguments)], cwd=folder, capture_output=True, encoding="utf-8")
+    result = warm.run(arguments, folder)
     assert result.returncode == status, result.stdout + result.stderr
     return result.stdout + result.stderr
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from common import hf
 from common.console import UserError
 from common.evals import questions, report
-from common.tables.records import Row
+from common.tables.rows import Row
 
 
 @pytest.fixture

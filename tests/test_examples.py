@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import transformers
-from helpers import TINY_SFT, call, crash_at, flags, from_hub, qwen_files, weights_bytes, write_rows
+from helpers import TINY_SFT, call, crash_at, flags, from_hub, qwen_files, rows_of, weights_bytes, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,11 +18,11 @@ from common.chat import chat, dataset
 from common.chat.conversations import Conversation
 from common.chat.dataset import Conversations, ConversationSettings
 from common.chat.examples import Examples, ExampleSettings, Pairs
-from common.chat.splitting import SplitSettings, split
+from common.chat.splitting import split
 from common.chat.template import CHATML, TemplateSettings
 from common.console import UserError
 from common.inference.text_pairs import TextPairs
-from common.tables.rows import rows_of
+from common.tables.rows import RowSettings
 from common.tokenizer import Tokenizer
 
 WORDS = ["a", "B", " ", "\n", "<think>", "</think>", "<|im_end|>", "<tool_response>", "/shout", "stop", "é", '"']
@@ -97,7 +97,7 @@ def test_fingerprints_are_those_of_the_last_release_so_that_its_runs_resume(bpe,
 
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=80), st.sampled_from([None, 0, 0.1, 0.9]))
 def test_each_row_is_on_one_side_with_all_its_copies(keys, fraction):
-    cfg, keys = SplitSettings(data="rows", val_fraction=fraction), np.array(keys)
+    cfg, keys = RowSettings(data="rows", val_fraction=fraction), np.array(keys)
     train, val = split(keys, cfg)
     assert len(train) and sorted([*train, *val]) == list(range(len(keys))) and not set(keys[train]) & set(keys[val])
     assert set(keys[::-1][split(keys[::-1], cfg)[1]]) == set(keys[val])
@@ -107,11 +107,11 @@ def test_each_row_is_on_one_side_with_all_its_copies(keys, fraction):
 
 @pytest.mark.parametrize(("rows", "held_out"), [(10, 0), (100, 20), (1000, 50), (10_000, 200)])
 def test_by_default_enough_rows_are_held_out_to_judge_by(rows, held_out):
-    assert len(split(range(rows), SplitSettings(data="rows"))[1]) == held_out
+    assert len(split(range(rows), RowSettings(data="rows"))[1]) == held_out
 
 
 def test_a_greeting_that_opens_half_of_the_rows_is_trained_on():
-    assert list(split([0] * 50 + list(range(1, 51)), SplitSettings(data="rows"))[1]) == list(range(50, 70))
+    assert list(split([0] * 50 + list(range(1, 51)), RowSettings(data="rows"))[1]) == list(range(50, 70))
 
 
 def test_no_held_out_prompt_is_trained_on(base_run, tmp_path):

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.axes import Axes
 
-from common import hf, state
+from common import hf, kept
 from common.console import UserError
 from common.evals import comparison
 from model import nll
@@ -130,5 +130,7 @@ STATES = st.recursive(
 @given(STATES)
 def test_nested_state_comes_back_as_it_was(value):
     tensors = {}
-    outline = json.loads(json.dumps(state.split(value, "state", tensors)))
-    assert repr(state.join(outline, tensors.__getitem__, lambda name, values, on_cpu: values)) == repr(value)
+    outline = json.loads(json.dumps(kept.split(value, "state", tensors)))
+    assert repr(
+        kept.join(outline, {name: one.clone for name, one in tensors.items()}, lambda name, values, on_cpu: values)
+    ) == repr(value)

@@ -119,7 +119,7 @@ def test_a_template_that_ollama_cannot_have_is_left_out(bpe, capsys):
     folded += "{% if loop.last and messages[0].role == 'system' %}<<{{ messages[0].content }}>>"
     folded += "{% endif %}{{ m.content }}[/INST]{% elif m.role == 'assistant' %}{{ m.content }}<|endoftext|>{% endif %}"
     tokenizer = Tokenizer(bpe.backend, bpe.config | {"chat_template": folded + "{% endfor %}"}, "folded")
-    assert "TEMPLATE" not in ollama.modelfile("a.gguf", tokenizer, 64) and "no TEMPLATE" in capsys.readouterr().err
+    assert "TEMPLATE" not in ollama.modelfile("a.gguf", tokenizer, 64, {}) and "no TEMPLATE" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("scheme", ["first", "always"])

@@ -24,7 +24,7 @@ from common.console import UserError
 from common.parallel import World
 from common.sampling import complete
 from common.settings import SamplingSettings
-from common.tables.records import Row
+from common.tables.rows import Row
 from common.tokenizer import Tokenizer
 
 CPU = torch.device("cpu")

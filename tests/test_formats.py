@@ -8,11 +8,10 @@ from unittest.mock import patch
 
 import pytest
 import stages
-from helpers import TINY_RUN, call, weights_bytes
+from helpers import TINY_RUN, call, raw_text, weights_bytes
 
 from common import corpus, files, finding
 from common.console import UserError
-from common.corpus import RawText
 from common.settings import FileSettings
 from common.tables.rows import RowSettings, rows_for
 
@@ -27,7 +26,7 @@ COMPRESSIONS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "
 
 
 def documents(path, **options):
-    return [piece.text for piece in RawText([str(path)], [], 0.0, "text", FileSettings(**options)).pieces()]
+    return [piece.text for piece in raw_text(path, 0.0, **options).pieces()]
 
 
 def fill(folder, contents):
@@ -99,13 +98,13 @@ def test_a_folder_whose_data_cannot_be_read_is_not_prepared_from_the_rest(tmp_pa
 def test_the_splits_of_a_folder_are_kept_apart(tmp_path, names):
     folder = fill(tmp_path / "test", dict.fromkeys([*names, "README.md"], b"words"))
     train, validation, test = ([folder / name] for name in names)
-    assert finding.select([str(folder)])[:2] == (train, validation)
-    assert finding.select([f"{folder}/**/*"])[:2] == (train, validation)
-    assert finding.select([str(folder)], split="validation").files == validation
-    assert finding.select([str(folder)], split="test").files == test
-    named = finding.select([str(path) for path in train + test])
+    assert select([str(folder)])[:2] == (train, validation)
+    assert select([f"{folder}/**/*"])[:2] == (train, validation)
+    assert select([str(folder)], split="validation").files == validation
+    assert select([str(folder)], split="test").files == test
+    named = select([str(path) for path in train + test])
     assert named.files == train and "test, left out" in named.report
-    assert finding.select([str(test[0])]).files == test
+    assert select([str(test[0])]).files == test
 
 
 @pytest.mark.parametrize(
@@ -153,7 +152,7 @@ def test_a_utf16_folder_with_splits_gives_what_its_files_give_in_utf8(tmp_path, 
 def begin_on_all_files(folder, tmp_path):
     """Train `whole` for four steps and `old` for two, as a release did. Returns the settings."""
     run = TINY_RUN | {"data": folder, "max_steps": 2, "schedule": "constant"}
-    with patch.object(finding, "RELEASES", [False]):  # so that copies are split as the releases did
+    with patch.object(FileSettings, "is_former", True):  # so that copies are split as the releases did
         call("pretrain", **run | {"max_steps": 4}, out_dir=tmp_path / "whole", use_splits=False)
         call("pretrain", **run, out_dir=tmp_path / "old", use_splits=False)
     return run
@@ -186,13 +185,13 @@ def test_a_lone_held_out_file_is_not_trained_on_however_it_arrives(tmp_path, end
     names = [f"a/chats.{ending}" if "/" in held else f"chats.{ending}", held % ending]
     folder = fill(tmp_path / "data", dict(zip(names, [b'"ours"', b'"theirs"'], strict=True)))
     for data in ([folder], [f"{folder}/**/*.{ending}"], [folder / name for name in names], list(folder.iterdir())):
-        assert finding.select(list(map(str, data))).files == [folder / names[0]]
+        assert select(list(map(str, data))).files == [folder / names[0]]
 
 
 def test_a_folder_above_unrelated_files_names_no_split(tmp_path):
     names = ["dev/project/a.jsonl", "corpora/b.jsonl"]
     fill(tmp_path, dict.fromkeys(names, b'"words"'))
-    assert len(finding.select([str(tmp_path / name) for name in names]).files) == 2
+    assert len(select([str(tmp_path / name) for name in names]).files) == 2
 
 
 def test_the_rows_of_val_data_are_not_trained_on(tmp_path):
@@ -213,3 +212,7 @@ def test_a_run_of_release_0_2_goes_on_with_the_lone_test_file_that_it_trained_on
     for steps in (3, 4):
         call("pretrain", **run | {"max_steps": steps}, out_dir=tmp_path / "old")
     assert weights_bytes(tmp_path / "old") == weights_bytes(tmp_path / "whole")
+
+
+def select(names, split="train"):
+    return finding.files_for(FileSettings(), names, split)

@@ -39,7 +39,7 @@ def test_a_target_that_is_no_candidate_is_an_error_and_not_another_label():
     ids = torch.arange(8)
     sampled = SampledSoftmax([Batch(ids, ids, 0, 0, target_ids=ids.numpy())], torch.full((500,), 1 / 500), 0, CPU)
     other = torch.tensor([min(set(range(500)) - set(sampled.candidates.tolist()))])
-    with pytest.raises(RuntimeError, match="out of bounds"):
+    with pytest.raises(IndexError, match="out of bounds"):
         sampled(torch.zeros(1, len(sampled.candidates), requires_grad=True), other, other)
 
 

@@ -12,12 +12,12 @@ from helpers import TINY_RUN, call, last_json, metrics, weights_bytes, write_row
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common import vocabulary
+import pretrain
 from common.console import UserError
 from common.evals import questions
 from common.parallel import World
 from common.tables import id_rows
-from common.tables.records import Row
+from common.tables.rows import Row
 
 IDS_RUN = TINY_RUN | {"tokenizer": "none", "vocab_size": 10}
 TOKENS = np.arange(3000) ** 2 % 7
@@ -61,10 +61,16 @@ def test_labels_mean_what_they_do_in_transformers(copier, tmp_path, capsys):
     assert last_json(capsys)["loss"] == pytest.approx(expected, rel=1e-4)
 
 
+def of_rows(rows, **settings):
+    def data():
+        return [{"input_ids": ids} for ids in rows]
+
+    return id_rows.IdRows(pretrain.Settings(data=data, tokenizer="none", vocab_size=10, **settings), None)
+
+
 @given(st.lists(st.lists(st.integers(0, 9), min_size=2, max_size=6), min_size=1, max_size=9), st.integers(1, 4))
 def test_an_epoch_has_each_row_once_and_whole(rows, micro_batch_size):
-    table = id_rows.Table([Row("row", {"input_ids": ids}) for ids in rows], "rows", 10, 5)
-    data, seen = id_rows.IdRows(table, None, 0, vocabulary.of_ids(10), seed=1), []
+    data, seen = of_rows(rows, val_fraction=0), []
     for batch in data.batches(range(len(rows)), micro_batch_size, World(torch.device("cpu"))):
         seen += [[x[0].item(), *y[y >= 0].tolist()] for x, y in zip(batch.inputs, batch.targets, strict=True)]
     assert sorted(seen) == sorted(rows)
@@ -133,7 +139,7 @@ def test_hellaswag_is_asked_as_the_harness_asks():
 
 
 def test_copies_of_a_row_fall_on_one_side_of_the_split():
-    rows = [Row("row", {"input_ids": [number % 10, 1, 2]}) for number in range(100)]
-    data = id_rows.IdRows(id_rows.Table(rows, "rows", 10, 5), None, 0.2, vocabulary.of_ids(10), seed=1)
-    trained, held_out = ({index % 10 for index in part} for part in (data.train, data.val["rows"].indices))
+    data = of_rows([[number % 10, 1, 2] for number in range(100)], val_fraction=0.2)
+    parts = (part.shifted(range(len(part))) for part in (data.train, data.val["data()"]))
+    trained, held_out = ({inputs[0] for inputs, _ in rows} for rows in parts)
     assert (len(trained), len(held_out), trained & held_out) == (8, 2, set())

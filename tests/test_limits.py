@@ -30,28 +30,15 @@ def test_a_config_with_an_impossible_size_is_refused(base_run, tmp_path, layers)
         hf.find(str(tmp_path))
 
 
-def refusal(kind, status):
-    return kind("refused", response=SimpleNamespace(status_code=status, headers={}, request=None))
-
-
-@pytest.mark.parametrize(
-    ("error", "message", "unreachable"),
-    [
-        (refusal(errors.GatedRepoError, 401), "is gated. Accept its terms .*`hf auth login`", False),
-        (refusal(errors.RepositoryNotFoundError, 401), "Check its spelling", False),
-        (refusal(errors.HfHubHTTPError, 503), "cannot be reached", True),
-        (errors.LocalEntryNotFoundError("no network"), "cannot be reached", True),
-    ],
-    ids=["gated", "typo", "down", "offline"],
-)
-def test_an_error_of_the_hub_names_its_cause(monkeypatch, error, message, unreachable):
+def test_an_error_of_the_hub_keeps_its_cause(monkeypatch):
     def download(*args, **options):
-        raise error
+        response = SimpleNamespace(status_code=401, headers={}, request=None)
+        gated = errors.GatedRepoError("401 Client Error.\n\nAccess is restricted.", response=response)
+        raise errors.LocalEntryNotFoundError("not in the cache") from gated
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    with pytest.raises(UserError, match=message) as caught:
+    with pytest.raises(UserError, match="someone/model .*Access is restricted.*accept its terms.*`hf auth login`"):
         hub.locate("someone/model")
-    assert isinstance(caught.value, hub.Unreachable) == unreachable
 
 
 def test_a_model_is_judged_by_its_config_before_its_weights_are_fetched(tmp_path, monkeypatch):

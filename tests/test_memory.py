@@ -20,7 +20,7 @@ from helpers import (
 
 import model as model_file
 import pretrain
-from common import activations, cli, devices, hf
+from common import cli, devices, hf, memory
 from common.build import Plan
 from common.console import UserError
 from common.devices import total_memory
@@ -44,7 +44,9 @@ def dry_run(capsys, script, *configs, **values):
 
 def block_cost(device="cpu", dtype=torch.float32):
     config = ModelConfig(dim=64, n_head=4, hidden_dim=96, vocab_size=300, seq_len=64)
-    return activations.count(Plan(LoraSettings(), World(torch.device(device), dtype), None, config), "windows").block
+    return memory.count_activations(
+        Plan(LoraSettings(), World(torch.device(device), dtype), None, config), "windows"
+    ).block
 
 
 def test_the_count_follows_an_edit(monkeypatch):
@@ -93,7 +95,7 @@ def test_a_run_that_is_made_to_fit_has_the_same_curve(tmp_path, text_file, monke
 
 
 def test_the_plan_returns_the_fitted_settings_and_leaves_the_scripts_alone(text_file):
-    cfg = cli.parse(pretrain.Settings, flags(**TINY_RUN | {"data": text_file, "micro_batch_size": None}))
+    cfg = cli.read(pretrain.Settings, flags(**TINY_RUN | {"data": text_file, "micro_batch_size": None}))
     corpus = pretrain.open_corpus(cfg, None)
     plan = make_plan(cfg, World(CPU), corpus, new_config(cfg, 300), None)
     assert plan.micro_batch_size > 0 and cfg.micro_batch_size is None

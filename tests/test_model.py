@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import model as model_file
 from common import hf, model_check, sampling
 from common.parallel import World
-from model import IGNORE, CpuNorm, KVCache, ModelConfig, balance_loss, make_layouts, sdpa
+from model import IGNORE, KVCache, ModelConfig, balance_loss, make_layouts, sdpa
 
 
 def tokens(*shape):
@@ -44,14 +44,6 @@ def test_rope_tells_distant_positions_apart_under_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         cos = make_layouts(torch.zeros(1, 4098, 1), None, None, random_model().config)[0].cos[-2:]
     torch.testing.assert_close(cos[:, 0, 0], torch.tensor([4096.0, 4097.0]).cos())
-
-
-def test_the_cpus_norm_has_the_gradients_of_pytorchs():
-    x, weight = (torch.randn(3, 5, 8) + 2).requires_grad_(), torch.randn(8, requires_grad=True)
-    upstream = torch.randn(5, 3, 8).transpose(0, 1)
-    ours, theirs = CpuNorm.apply(x, weight, 1e-6), F.rms_norm(x, (8,), weight, 1e-6)
-    torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(*(torch.autograd.grad(y, (x, weight), upstream) for y in (ours, theirs)))
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -114,16 +106,6 @@ def test_the_dense_model_compiles_to_one_graph(changes):
     torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
     longer = tokens(3, 12)  # a second shape compiles again, with symbolic sizes
     torch.testing.assert_close(compiled(longer, longer)[0], model(longer, longer)[0])
-
-
-def test_the_cpus_cross_entropy_is_pytorchs_with_right_first_and_second_derivatives():
-    logits, targets = torch.randn(4, 7, dtype=torch.float64), torch.tensor([1, IGNORE, 6, 0])
-    logits[3, 2] = 900  # the target's probability underflows
-    logits.requires_grad_()
-    expected = F.cross_entropy(logits, targets, reduction="none")
-    torch.testing.assert_close(model_file.cross_entropy(logits, targets), expected)
-    assert torch.autograd.gradcheck(model_file.cross_entropy, (logits, targets))
-    assert torch.autograd.gradgradcheck(model_file.cross_entropy, (logits, targets))
 
 
 def test_a_hook_keeps_the_logits_that_it_saw():
@@ -217,11 +199,6 @@ def test_a_loaded_model_has_right_second_derivatives_and_works_under_torch_func(
     torch.testing.assert_close(forward, backward, atol=1e-4, rtol=1e-3)
     per_row = torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0))(weights, inputs[:, None])
     torch.testing.assert_close(flat(rows.mean(0) for rows in per_row.values()), gradient_at(0), atol=1e-5, rtol=1e-3)
-
-
-def test_the_cpus_norm_has_right_second_derivatives():
-    x, weight = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 3, 4), (4,)))
-    assert torch.autograd.gradgradcheck(CpuNorm.apply, (x, weight, 1e-6))
 
 
 def test_a_copy_of_a_model_computes_with_its_own_weights():

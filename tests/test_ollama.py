@@ -18,7 +18,7 @@ from helpers import TINY_SFT, call, random_model, shared, write_rows
 from common import hf, vocabulary
 from common.chat import chat, conversations
 from common.chat.template import CHATML, TOOLS_AS_TEXT
-from common.tables.records import Row
+from common.tables.rows import Row
 from common.tokenizer import Tokenizer
 
 PARAMETERS = {"type": "object", "properties": {"item": {"type": "string", "description": 'A "b, c": d\\'}}}

@@ -64,10 +64,10 @@ def test_two_processes_make_one_wandb_run(chat_run, chat_file, tmp_path, monkeyp
 )
 def test_an_unknown_setting_gets_a_hint_only_if_there_is_a_good_one(flag, hint):
     with pytest.raises(UserError, match=hint):
-        cli.parse(sft.Settings, [flag])
+        cli.read(sft.Settings, [flag])
 
 
 def test_a_constant_in_a_config_is_told_of_the_underscore(tmp_path):
     (tmp_path / "mine.py").write_text("SHOP = 'a'\n")
     with pytest.raises(UserError, match="call it _SHOP"):
-        cli.parse(sft.Settings, [str(tmp_path / "mine.py")])
+        cli.read(sft.Settings, [str(tmp_path / "mine.py")])

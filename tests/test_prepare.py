@@ -7,13 +7,13 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import tokenizers
-from helpers import call, launch, peak_bytes
+from helpers import call, launch, peak_bytes, raw_text
 from hypothesis import given
 from hypothesis import strategies as st
 
 from common import corpus, vocabulary
 from common.console import UserError
-from common.settings import FileSettings, TokenizerSettings
+from common.settings import TokenizerSettings
 
 
 def read(folder, split):
@@ -43,7 +43,7 @@ def test_the_split_loses_and_doubles_nothing(tmp_path_factory, sizes, fraction, 
     for number, text in enumerate([jsonl(texts)] if table else texts):
         (folder / f"{number:02}.{'jsonl' if table else 'txt'}").write_text(text, encoding="utf-8")
     with patch.multiple(corpus, BLOCK=block, MAX_RUN=2 * block, MIN_STRETCH=10), patch("common.finding.BLOCK", block):
-        pieces = list(corpus.RawText([str(folder)], [], fraction, "text").pieces())
+        pieces = list(raw_text(folder, fraction).pieces())
     assert "".join(piece.text for piece in pieces) == "".join(texts)
     assert [piece.first for piece in pieces] + [True] == [True] + [piece.last for piece in pieces]
     assert all(a.last for a, b in zip(pieces, pieces[1:], strict=False) if a.split != b.split)
@@ -60,7 +60,7 @@ def test_copies_of_a_document_fall_on_one_side(tmp_path_factory, order, fraction
     for number, text in enumerate([jsonl(texts)] if table else texts):
         (folder / f"{number:02}.{'jsonl' if table else 'txt'}").write_text(text, encoding="utf-8")
     with patch.multiple(corpus, BLOCK=block, MAX_RUN=2 * block, MIN_STRETCH=10), patch("common.finding.BLOCK", block):
-        pieces = list(corpus.RawText([str(folder)], [], fraction, "text").pieces())
+        pieces = list(raw_text(folder, fraction).pieces())
     assert "".join(piece.text for piece in pieces) == "".join(texts)
     train, val = (
         {letter for piece in pieces if piece.split == split for letter in piece.text} for split in corpus.SPLITS
@@ -70,7 +70,7 @@ def test_copies_of_a_document_fall_on_one_side(tmp_path_factory, order, fraction
 
 def test_a_run_of_a_release_keeps_its_split_of_copies(tmp_path):
     (tmp_path / "a.jsonl").write_text(jsonl(["one", "two"] * 5))
-    old, new = (corpus.RawText([str(tmp_path)], [], 0.5, "text", FileSettings(use_splits=x)) for x in ("0.2", True))
+    old, new = (raw_text(tmp_path, 0.5, use_splits=x) for x in ("0.2", True))
     assert [piece.split for piece in old.pieces()] == ["train"] * 5 + ["val"] * 5
     assert [piece.split for piece in new.pieces()] == ["train", "val"] * 5
     assert old.key != new.key
@@ -113,7 +113,7 @@ def test_the_bpe_sample_keeps_to_its_budget_and_spans_the_text(tmp_path):
     (tmp_path / "a.jsonl").write_text(jsonl(f"{number:04}" for number in range(1000)))
     with patch.object(vocabulary, "train_bpe", lambda texts, size: list(texts)):
         cfg = TokenizerSettings(vocab_size=300, tokenizer_chars=500)
-        sample = vocabulary.make(cfg, vocabulary.sample([corpus.RawText([str(tmp_path)], [], 0.0, "text")], cfg))
+        sample = vocabulary.make(cfg, vocabulary.sample([raw_text(tmp_path, 0.0)], cfg))
     assert sample == [f"{number:04}" for number in range(0, 1000, 8)]
 
 
@@ -150,7 +150,7 @@ def test_memory_does_not_follow_the_size_of_the_text(tmp_path, monkeypatch, name
     path = tmp_path / name
     path.write_text(LAYOUTS[name](1000))
     monkeypatch.setattr(corpus, "cores", lambda: 1)
-    peak = peak_bytes(lambda: corpus.write_tokens(corpus.RawText([str(path)], [], 0.01, "text"), tokenizer, tmp_path))
+    peak = peak_bytes(lambda: corpus.write_tokens(raw_text(path, 0.01), tokenizer, tmp_path))
     assert peak < path.stat().st_size / 2
 
 

@@ -151,7 +151,7 @@ def test_a_mistake_ends_in_one_line_and_a_failing_status(tmp_path):
 
 @pytest.mark.parametrize(("recipe", "millions"), [("minimind", 26.9), ("gpt2_124m", 123.6)])
 def test_recipes_have_their_stated_size(recipe, millions):
-    cfg = cli.parse(pretrain.Settings, [str(ROOT / f"config/{recipe}.py"), "--data=x"])
+    cfg = cli.read(pretrain.Settings, [str(ROOT / f"config/{recipe}.py"), "--data=x"])
     with torch.device("meta"):
         model = Transformer(hf_config.new_config(cfg, 50257 if cfg.tokenizer == "gpt2" else cfg.vocab_size))
     assert round(sum(p.numel() for p in model.parameters()) / 1e6, 1) == millions

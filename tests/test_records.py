@@ -7,13 +7,14 @@ import json
 from unittest.mock import patch
 
 import pytest
+from helpers import raw_text
 from hypothesis import given
 from hypothesis import strategies as st
 
 from common import finding
 from common.console import UserError
-from common.corpus import RawText
-from common.tables import records
+from common.settings import FileSettings
+from common.tables.rows import read_rows
 
 TEXT = st.text(st.sampled_from('ab ,;|\t\n"\\[]{}é小😀\u2028\x85'), max_size=12)
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | TEXT
@@ -34,11 +35,11 @@ def write(path, text):
 
 
 def values(path):
-    return [row.value for row in records.read_rows(path)]
+    return [row.value for row in read_rows(path)]
 
 
 def documents(path, field="text"):
-    return [piece.text for piece in RawText([str(path)], [], 0.0, field).pieces()]
+    return [piece.text for piece in raw_text(path, text_field=field).pieces()]
 
 
 @given(st.lists(VALUES, max_size=5), st.integers(1, 9), st.sampled_from([None, 1]), st.booleans(), PACKING)
@@ -66,7 +67,7 @@ def test_a_json_array_that_breaks_off_is_never_taken_for_whole(folder, rows, blo
 def test_json_rows_know_their_line(folder, block):
     path = write(folder / "a.json", '[\n{"a":\n1},\n\n{"a": 2},\n{"a": oops}]')
     with patch.object(finding, "BLOCK", block):
-        rows = records.read_rows(path)
+        rows = read_rows(path)
         assert [next(rows).where, next(rows).where] == [f"{path}, line 2", f"{path}, line 5"]
         with pytest.raises(UserError, match="line 6: broken JSON"):
             next(rows)
@@ -99,7 +100,7 @@ def test_parquet_is_read_across_row_groups(folder, rows, group):
 def test_text_loses_its_bom_and_carriage_returns_and_nothing_else(folder, text, block, end, gz):
     path = write(folder / f"a.txt{gz}", "\ufeff" + text.replace("\n", end))
     with patch.object(finding, "BLOCK", block):
-        assert "".join(finding.read_text(path)) == text
+        assert "".join(finding.read_text(path, "utf-8")) == text
 
 
 @pytest.mark.parametrize(
@@ -127,7 +128,7 @@ def test_a_folder_is_read_in_order_and_the_rest_is_reported(tmp_path):
     write(tmp_path / "blank.txt", " \n")
     write(tmp_path / "program", "a\0b")
     (tmp_path / "b" / "loop").symlink_to(tmp_path)
-    found, passed = finding.find_files([str(tmp_path), str(kept[0])])
+    found, _, passed, _ = finding.files_for(FileSettings(), [str(tmp_path), str(kept[0])], "train")
     assert found == kept
     assert {path.name for path in passed} == {".git", "cover.png", "paper.pdf", "run", "blank.txt", "program"}
 
@@ -136,7 +137,7 @@ def test_a_recursive_glob_stays_out_of_a_run_folder(tmp_path):
     text = write(tmp_path / "a.txt", "words")
     write(tmp_path / "run" / "training-meta.json", "{}")
     write(tmp_path / "run" / "log.txt", "step 1")
-    assert finding.find_files([f"{tmp_path}/**/*"])[0] == [text]
+    assert finding.files_for(FileSettings(), [f"{tmp_path}/**/*"], "train").files == [text]
 
 
 def test_a_comma_separates_names_unless_a_file_has_it(tmp_path):

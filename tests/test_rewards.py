@@ -126,7 +126,7 @@ def test_ppos_clipped_losses_and_their_gradients_by_hand():
 
 
 def test_log_probabilities_are_those_of_the_distribution_that_was_sampled(chat_run, task):
-    cfg = cli.parse(
+    cfg = cli.read(
         grpo.Settings, [str(task), "--init_from=x", "--temperature=2", "--max_new_tokens=1", "--batch_size=1"]
     )
     cfg, (model, tokenizer) = cfg.updated(rollout_batch_size=4000), hf.load(str(chat_run), CPU.device)
@@ -273,7 +273,7 @@ def test_the_arithmetic_recipes_run_on_a_base_model_without_a_template(tmp_path,
 @SCRIPTS
 def test_the_gsm8k_recipes_read_gsm8k_and_reward_its_own_answers(script, bpe):
     path = shared("math/gsm8k-test.jsonl")
-    cfg = cli.parse(script.Settings, [f"config/{script.__name__}_gsm8k.py", f"--data={path}"])
+    cfg = cli.read(script.Settings, [f"config/{script.__name__}_gsm8k.py", f"--data={path}"])
     rows = rollouts.Prompts(cfg, bpe, CPU).rows[:50]
     answers = [row.columns["answer"] for row in rows]
     assert rows[0].given == json.loads(path.read_text().partition("\n")[0])["question"]

@@ -9,8 +9,6 @@ import sys
 import pytest
 from helpers import ROOT, metrics, weights_bytes
 
-from common.export import results
-
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs bash")
 
 
@@ -45,12 +43,15 @@ def test_all_goes_from_text_to_a_report_and_does_nothing_twice(run_sh, tmp_path,
     assert "> the cat" in report and "final val_bpb" in report
     assert (out / "chat.gguf").read_bytes().startswith(b"GGUF") and (out / "chat.png").exists()
     os.utime(out / "chat/training-meta.json", (0, 0))  # as after a copy: file times decide nothing
-    assert run_sh("all", *flags).count("is finished") == 2
-
     (out / "report.md").write_text("my notes")
-    results._install(out, shutil.copytree(out, tmp_path / "made"))
+    assert run_sh("all", *flags).count("is finished") == 2
     assert [path.name for path in out.glob("replaced-*/*")] == ["report.md"]
     assert (out / "replaced-1/report.md").read_text() == "my notes"
+
+    first = weights_bytes(out / "chat")
+    assert "tuned anew" in run_sh("all", *flags, "--minutes=0.04")
+    (kept,) = out.glob("chat-*")
+    assert weights_bytes(kept) == first != weights_bytes(out / "chat")
 
 
 # It notes its arguments, makes environments of copies of itself, and ends its lines as Python does on Windows.
@@ -140,15 +141,3 @@ def test_several_gpus_go_through_torchrun_except_on_windows(on_machine, system):
 
 def test_without_a_recent_python_it_says_so(on_machine):
     assert "needs Python 3.11" in on_machine("Darwin", python="exit 1", status=1)[1]
-
-
-def test_a_chat_model_is_kept_when_its_base_has_trained_on(tmp_path, base_run, chat_run, capsys):
-    shutil.copytree(base_run, tmp_path / "base")
-    shutil.copytree(chat_run, tmp_path / "chat")
-    results._matches(tmp_path)
-    shutil.copy(chat_run / "model.safetensors", tmp_path / "base")
-    results._matches(tmp_path)
-    assert capsys.readouterr().out.split() == ["True", "False"]
-    results._keep(tmp_path)
-    (kept,) = tmp_path.glob("chat-*")
-    assert weights_bytes(kept) == weights_bytes(chat_run)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import prepare_data
 import sft
-from common.cli import describe, parse
+from common.cli import describe, read
 from common.console import UserError
 from common.settings import BaseSettings
 
@@ -65,7 +65,7 @@ def config(tmp_path):
     ],
 )
 def test_a_value_takes_the_type_of_its_setting(line, name, expected):
-    assert repr(getattr(parse(Settings, line.split()), name)) == repr(expected)
+    assert repr(getattr(read(Settings, line.split()), name)) == repr(expected)
 
 
 @given(st.text(st.sampled_from("a1 ,='\"[]()-\n#小")))
@@ -73,7 +73,7 @@ def test_a_value_takes_the_type_of_its_setting(line, name, expected):
 @example('"Hello", "you"')
 @example("-" * 10_000 + "1")
 def test_text_arrives_as_typed(text):
-    assert parse(Settings, [f"--prompt={text}"]).prompt == text
+    assert read(Settings, [f"--prompt={text}"]).prompt == text
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_text_arrives_as_typed(text):
         ("--max_step=5", "unknown setting 'max_step'. Did you mean 'max_steps'"),
         ("--dim=1.5", "dim must be int"),
         ("--dim=True", "dim must be int"),
-        ("--dim=-1", "dim must be at least 0"),
+        ("--dim=-1", "dim must be at least 1"),
         ("--lr=2", "lr must be from 0 to 1"),
         ("--epochs=1e999", "epochs must be at least 0, not inf"),
         ("--weights=1,-1", "weights must be at least 0"),
@@ -95,20 +95,20 @@ def test_text_arrives_as_typed(text):
 )
 def test_a_wrong_argument_is_named(line, message):
     with pytest.raises(UserError, match=message):
-        parse(Settings, line.split())
+        read(Settings, line.split())
 
 
 def test_the_last_assignment_wins_and_derived_values_follow(config):
     recipe = config("dim = 16\nepochs = 2")
-    cfg = parse(Settings, ["--dim=4", recipe])
+    cfg = read(Settings, ["--dim=4", recipe])
     assert (cfg.dim, cfg.hidden, cfg.epochs, cfg.max_steps) == (16, 64, 2, None)
-    cfg = parse(Settings, [recipe, "--dim=4", "--max_steps=7"])
+    cfg = read(Settings, [recipe, "--dim=4", "--max_steps=7"])
     assert (cfg.dim, cfg.hidden, cfg.epochs, cfg.max_steps) == (4, 16, None, 7)
 
 
 def test_a_config_may_import_and_compute(config):
     recipe = config("import math\nfrom os import sep\n_n = 9\ndef root(n): return math.isqrt(n)\ndim = root(_n)")
-    assert parse(Settings, [recipe]).dim == 3
+    assert read(Settings, [recipe]).dim == 3
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_a_config_may_import_and_compute(config):
 )
 def test_a_mistake_in_a_config_names_the_file(config, source, message):
     with pytest.raises(UserError, match=f"recipe.py.*{message}"):
-        parse(Settings, [config(source)])
+        read(Settings, [config(source)])
 
 
 def test_help_lists_every_setting_with_its_default_and_meaning():
@@ -140,7 +140,7 @@ def test_the_whole_help_lists_each_setting_once():
 
 
 def test_settings_are_frozen_and_a_copy_takes_changes():
-    cfg = parse(prepare_data.Settings, ["--data=no such file", "--vocab_size=300"])
+    cfg = read(prepare_data.Settings, ["--data=no such file", "--vocab_size=300"])
     with pytest.raises(AttributeError, match="settings do not change"):
         cfg.vocab_size = 400
     assert (cfg.updated(vocab_size=400).vocab_size, cfg.vocab_size) == (400, 300)

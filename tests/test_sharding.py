@@ -275,7 +275,7 @@ def test_the_7b_recipe_runs_unchanged_on_a_tiny_qwen2(operator):
 def test_a_deepspeed_file_is_honoured_and_the_rest_of_it_listed(operator, monkeypatch, capsys, content, expected):
     (operator / "ds.json").write_text(json.dumps(content | {"optimizer": {"type": "Adam"}}), encoding="utf-8-sig")
     monkeypatch.setenv("ZY_DS_CONFIG", str(operator / "ds.json"))
-    cfg = cli.parse(sft.Settings, [str(ROOT / "config/qwen2_5_7b.py")])
+    cfg = cli.read(sft.Settings, [str(ROOT / "config/qwen2_5_7b.py")])
     assert (cfg.zero_stage, cfg.offload, cfg.dtype, cfg.grad_clip) == expected
     assert capsys.readouterr().err.endswith("ignored: optimizer.type\n")
 

@@ -13,9 +13,10 @@ import pytest
 from helpers import TINY_RUN, call
 
 from common import vocabulary
-from common.cache import cached
 from common.console import UserError
-from common.settings import ROOT, SourceSettings
+from common.files import cached
+from common.settings import SourceSettings
+from common.source import ROOT
 from common.sources import open_sources
 
 

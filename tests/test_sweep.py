@@ -8,7 +8,6 @@ import sys
 
 import numpy as np
 import pytest
-import scipy.stats
 from helpers import ROOT, TINY_RUN, flags, metrics
 
 import sweep
@@ -18,15 +17,11 @@ from common.evals import comparison, sweeps
 RUN = TINY_RUN | {"max_steps": 30, "eval_every": 0, "save_every": 0, "log_every": 0, "check_model": False}
 
 
-def test_the_test_of_significance_is_scipys():
-    random = np.random.RandomState(0)
-    for size in (2, 3, 8):
-        first, second = random.normal(1, 1, size), random.normal(0, 3, size)
-        tests = scipy.stats.ttest_ind(first, second, equal_var=False), scipy.stats.ttest_rel(first, second)
-        for is_paired, theirs in enumerate(tests):
-            ours = comparison.t_test(first, second, is_paired)
-            expected = [theirs.pvalue, *theirs.confidence_interval(0.96)]
-            assert [ours.p, *ours.interval] == pytest.approx(expected, rel=2e-3)
+def test_pairing_takes_out_what_a_seed_does_to_both_sides():
+    base, edit = [3.0, 4.0, 5.0], [2.9, 3.8, 4.7]
+    paired, apart = (comparison.t_test(edit, base, is_paired) for is_paired in (True, False))
+    assert paired.p == pytest.approx(1 - (12 / 14) ** 0.5)  # t^2 = 12, at two degrees of freedom
+    assert apart.p > 0.8 and paired.mean == pytest.approx(-0.2)
 
 
 class Simulated:

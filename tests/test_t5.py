@@ -61,10 +61,10 @@ def assert_as_transformers(folder, texts, tokens, **search):
     for beams in (1, 5):
         options = {"max_new_tokens": tokens, "num_beams": beams} | search
         written = their_tokenizer.batch_decode(theirs.generate(**encoded, **options), skip_special_tokens=True)
-        ours = translation.translate(
+        ours = translation.complete_sources(
             model, tokenizer, sources, BeamSettings(temperature=0, **options), torch.Generator()
         )
-        assert ours == [text.strip() for text in written]
+        assert [one.text for one in ours] == [text.strip() for text in written]
 
 
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
@@ -163,10 +163,10 @@ def test_two_processes_give_the_curve_of_one_sharded_or_not(pairs, translator, t
 def test_a_held_out_source_takes_all_its_targets_along(tmp_path):
     rows = [{"prompt": f"q{i % 50}", "response": f"a{i}"} for i in range(150)]
     flags = [f"--data={write_rows(tmp_path / 'rows.jsonl', rows)}", "--val_fraction=0.2", "--tokenizer=char"]
-    data = TextPairs(cli.parse(seq2seq.Settings, flags), None)
+    data = TextPairs(cli.read(seq2seq.Settings, flags), None)
     trained = {data.tokenizer.decode(data[index][0][:-1].tolist()) for index in range(len(data))}
-    assert [len(targets) for targets in data.references.values()] == [3] * 10
-    assert len(data) == 120 and len(trained) == 40 and trained.isdisjoint(data.references)
+    assert [len(targets) for targets in data.val.values()] == [3] * 10
+    assert len(data) == 120 and len(trained) == 40 and trained.isdisjoint(data.val)
 
 
 ROWS = [("Hi, you, there.", "嗨。"), ('"Look," she said.', "看")]
@@ -189,7 +189,9 @@ ROWS = [("Hi, you, there.", "嗨。"), ('"Look," she said.', "看")]
 )
 def test_tables_as_people_save_them_give_the_same_pairs(tmp_path, name, text, fields):
     (tmp_path / name).write_bytes(text.encode())
-    assert [row[1:] for row in read_pairs(str(tmp_path / name), PairSettings(data=name, **fields), Tally())] == ROWS
+    assert [
+        row[1:] for row in read_pairs(str(tmp_path / name), PairSettings(data=name, **fields), Tally(), "train")
+    ] == ROWS
 
 
 @given(st.integers(1, 400), st.integers(1, 9), st.integers(0, 9))
@@ -263,7 +265,7 @@ def test_each_script_names_the_kind_of_model_that_it_needs(translator, base_run,
 )
 def test_an_unclear_table_is_read_rightly_or_refused(tmp_path, name, text, fields, expected):
     (tmp_path / name).write_bytes(text.encode())
-    rows = read_pairs(str(tmp_path / name), PairSettings(data=name, **fields), Tally())
+    rows = read_pairs(str(tmp_path / name), PairSettings(data=name, **fields), Tally(), "train")
     if isinstance(expected, str):
         with pytest.raises(UserError, match=expected):
             list(rows)

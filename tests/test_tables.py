@@ -7,20 +7,20 @@ import random
 import time
 
 import pytest
+from helpers import raw_text
 
 from common import finding
 from common.console import UserError
-from common.corpus import RawText
 from common.settings import FileSettings
-from common.tables import json_rows, records
-from common.tables.rows import rows_for
+from common.tables import json_rows
+from common.tables.rows import read_rows, rows_for
 
 PIECES = ["word", "two words", " ", '"', '"', '""', "\t", "\n", "\n", ",", ";", "|", "\\", "é小", "7", "'", "\u2028"]
 PAIRS = [{"prompt": "Who?", "response": "Me, I think."}, {"prompt": "Où?", "response": "Là."}]
 
 
 def values(path, **options):
-    return [row.fields() for row in records.read_rows(path, **options)]
+    return [row.fields() for row in read_rows(path, **options)]
 
 
 def saved(path, text):
@@ -121,7 +121,9 @@ def test_what_datasets_wrote_reads_back(tmp_path, name):
         "saved": table.save_to_disk,
     }
     writers[name](str(path))
-    assert [row for file in finding.find_files([str(path)])[0] for row in values(file)] == rows
+    assert [
+        row for file in finding.files_for(FileSettings(), [str(path)], "train").files for row in values(file)
+    ] == rows
 
 
 @pytest.mark.parametrize("orient", ["records", "columns", "index", "split", "table"])
@@ -257,7 +259,9 @@ def test_the_setting_quotes_decides_between_two_readings(tmp_path, quotes, rows)
     path = saved(tmp_path / "a.tsv", 'prompt\tresponse\nc\t"Wait.\nd\tNow."\n')
     cfg = FileSettings(quotes=quotes)
     assert [list(row.value.values()) for row in rows_for(cfg, str(path))] == rows
-    assert [piece.text for piece in RawText([str(path)], [], 0.0, "response", cfg).pieces()] == [row[1] for row in rows]
+    assert [piece.text for piece in raw_text(path, text_field="response", quotes=quotes).pieces()] == [
+        row[1] for row in rows
+    ]
 
 
 def test_one_column_keeps_its_commas_whether_or_not_they_are_quoted(tmp_path):

@@ -6,14 +6,13 @@ import json
 import pytest
 import tokenizers
 import transformers
-from helpers import TINY_SFT, call
+from helpers import TINY_SFT, call, rows_of
 
 from common.chat import chat
 from common.chat.conversations import Conversation
 from common.chat.examples import Examples, ExampleSettings
 from common.chat.template import CHATML, TemplateSettings
 from common.console import UserError
-from common.tables.rows import rows_of
 from common.tokenizer import Tokenizer
 
 # As DeepSeek-R1's: it cuts the reasoning from every reply, and opens a block when it asks.

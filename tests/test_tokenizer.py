@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 import tiktoken
 import tokenizers
-from helpers import from_hub, shared
+from helpers import from_hub, raw_text, shared
 from hypothesis import example, given
 from hypothesis import strategies as st
 from tiktoken_ext import openai_public
@@ -67,7 +67,7 @@ def path(tmp_path_factory):
 def encode_in_pieces(path, text, tokenizer, block, max_run):
     path.write_text(text, encoding="utf-8")
     with patch.multiple(corpus, BLOCK=block, MAX_RUN=max_run), patch("common.finding.BLOCK", block):
-        pieces = list(corpus.RawText([str(path)], [], 0.0, "text").pieces())
+        pieces = list(raw_text(path, 0.0).pieces())
     assert len(pieces) > 1
     return [id for _, ids in corpus.encode_in_order(iter(pieces), tokenizer) for id in ids.tolist()]
 

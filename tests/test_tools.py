@@ -170,7 +170,7 @@ def caller(tmp_path_factory, base_run):
 def test_a_rollout_of_several_turns_has_the_log_probabilities_that_were_sampled(caller, monkeypatch):
     from common import sampling
 
-    cfg = cli.parse(grpo.Settings, [str(caller / "task.py"), "--init_from=x", "--batch_size=12"])
+    cfg = cli.read(grpo.Settings, [str(caller / "task.py"), "--init_from=x", "--batch_size=12"])
     model, tokenizer = hf.load(str(caller / "run"), CPU.device)
     drawn, pick = [], sampling.pick
 

@@ -4,7 +4,7 @@ import json
 
 import pyarrow
 import pytest
-from helpers import peak_bytes
+from helpers import peak_bytes, rows_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,8 +14,7 @@ from common.chat.examples import Examples, ExampleSettings, Pairs
 from common.chat.template import Template
 from common.chat.turns import ROLES, decode, messages_of
 from common.console import UserError
-from common.tables.records import Row
-from common.tables.rows import rows_of
+from common.tables.rows import Row
 
 TOOL = {"name": "tide", "parameters": {"properties": {"port": {"type": "string"}}}}
 CALL = {"name": "tide", "arguments": {"port": "Rye"}}

@@ -15,7 +15,7 @@ from common import hf
 from common.chat.conversations import IMAGE, FieldSettings, parse
 from common.chat.images import Gallery, VisionSettings, open_picture, with_vision
 from common.console import UserError
-from common.tables.records import Row
+from common.tables.rows import Row
 from model_vision import Tower
 
 ANSWERS = {"red": "a bird.", "blue": "the sea!", "white": "us."}
@@ -79,7 +79,7 @@ def test_each_kind_of_tower_gives_the_means_of_its_patches(tmp_path, base_run, k
     pixels = torch.tensor(np.array(picture)).permute(2, 0, 1)[None] / 127.5 - 1
     grid = getattr(model, "vision_model", model)(pixels).last_hidden_state[0, int(kind != "siglip") :].view(4, 4, 16)
     expected = torch.stack([grid[:, :2].mean(dim=(0, 1)), grid[:, 2:].mean(dim=(0, 1))])
-    np.testing.assert_allclose(gallery.features(CPU), expected.detach(), rtol=2e-3, atol=2e-3)
+    np.testing.assert_allclose(gallery.features(CPU, None), expected.detach(), rtol=2e-3, atol=2e-3)
 
 
 def test_pictures_come_out_as_a_viewer_shows_them(tmp_path):

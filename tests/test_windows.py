@@ -12,13 +12,12 @@ import torch
 from helpers import ROOT
 
 from common import files, manifest, tensors
-from common.parallel import World
-from dataset import stack
+from common.batching import stack
 
 
 def test_targets_are_int64_where_numpy_defaults_to_int32(monkeypatch):
     monkeypatch.setattr(np, "full", functools.partial(np.full, dtype=np.int32))
-    batch = stack([np.arange(5)], World(torch.device("cpu")))
+    batch = stack([(np.arange(5), np.arange(5))], torch.device("cpu"))
     assert batch.inputs.dtype == batch.targets.dtype == torch.int64
 
 
@@ -46,15 +45,21 @@ def test_saving_outlasts_a_scanner_that_holds_every_file(tmp_path, monkeypatch):
         for value in (1.0, 2.0):  # the second round replaces what the first wrote
             weights = [("a", torch.full((4,), value)), ("b", torch.zeros(4))]
             files.write_json(tmp_path / "note.json", value)
-            with files.new_folder(tmp_path / "best") as draft:
+            with files.new_folder(tmp_path / f"new-{value}") as draft:
                 tensors.save(draft, "model", weights)
             with listed.new_files(tmp_path / "run", "model.safetensors.index.json") as draft:
                 tensors.save(draft, "model", weights, limit=16)
-        files.make_draft(tmp_path / "lost").with_name("old").mkdir()
+        files.make_draft(tmp_path / "lost")
         files.recover(tmp_path)
-    assert sorted(path.name for path in tmp_path.iterdir()) == [".flatlm-run.json", "best", "lost", "note.json", "run"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        ".flatlm-run.json",
+        "new-1.0",
+        "new-2.0",
+        "note.json",
+        "run",
+    ]
     assert files.read_json(tmp_path / "note.json") == 2
-    for folder in ("best", "run"):
+    for folder in ("new-2.0", "run"):
         assert tensors.read(tensors.index(tmp_path / folder, "model")["a"], "a").tolist() == [2] * 4
 
 

@@ -23,6 +23,7 @@ from model_vision import FIRST_IMAGE_ID
 
 _NONCE = f"\ufdd0{uuid.uuid4().hex}"  # no text holds it
 _PICTURE = f"{IMAGE}{uuid.uuid4().hex[:12]}"  # one token of a picture
+_DEFAULTS = TemplateSettings()
 _MARGIN = 256  # tokens beside the cut of a text's part, which may differ from those of the whole text
 
 
@@ -77,7 +78,7 @@ def of_model(tokenizer: Tokenizer, cfg: TemplateSettings | None = None) -> "Chat
 
 def _set_system(tokenizer: Tokenizer, cfg: TemplateSettings | None) -> None:
     if cfg and cfg.system is not None:
-        tokenizer.system = valid_text(cfg.system, "system")
+        tokenizer.system = valid_text(cfg.system, "system") or None
 
 
 def adopt_system(chat: "Chat", cfg: Any, found: set[str | None]) -> None:
@@ -98,27 +99,28 @@ def format_of(tokenizer: Tokenizer, cfg: TemplateSettings | None = None) -> "Cha
     return Chat(tokenizer, "{{- bos_token }}" + PLAIN if tokenizer.prefix else PLAIN)
 
 
-def for_training(base: Tokenizer, cfg: TemplateSettings | None = None) -> "Chat":
+def for_training(base: Tokenizer, cfg: TemplateSettings = _DEFAULTS) -> "Chat":
     """The user's chat format, the base's, or ChatML, on a new tokenizer that ends at the end of a turn."""
-    cfg = cfg or TemplateSettings()
     backend, config = tokenizers.Tokenizer.from_str(base.backend.to_str()), dict(base.config)
     named, markers = chosen_templates(base, cfg), []
     if cfg.chat_template or not named_templates(base.config):
         markers = list(dict.fromkeys(re.findall(r"<\|\w+\|>|<(?:start|end)_of_\w+>", named["default"])))
         backend.add_special_tokens([marker for marker in markers if marker not in base.special])
     config["chat_template"] = template_entry(named)
+    tokenizer = Tokenizer(backend, config, base.name)
+    tokenizer.system = base.system
     try:
-        chat = Chat(Tokenizer(backend, config, base.name))
+        chat = Chat(tokenizer)
     except UserError as error:
         advice = "--chat_template gives it another one, such as chatml. Markers such as <|end|> become special tokens"
         raise UserError(f"{base.name}: {error}. {advice}") from error
-    chat.marker_ids = sorted({*chat.marker_ids, *(chat.tokenizer.vocab[marker] for marker in markers)})
+    chat.marker_ids = sorted({*chat.marker_ids, *(tokenizer.vocab[marker] for marker in markers)})
     config["eos_token"] = backend.id_to_token(chat.end_id)
     stops = {id for id in base.stop_ids if not base.decode([id]).strip().isalnum()}  # a word would cut every reply
-    chat.tokenizer.eos_id, chat.tokenizer.stop_ids = chat.end_id, stops | {chat.end_id}
+    tokenizer.eos_id, tokenizer.stop_ids = chat.end_id, stops | {chat.end_id}
     if any("eos_token" in source for source in named.values()):  # it must go on meaning what it meant
         config["eos_token"] = base.named_token("eos_token")
-    _set_system(chat.tokenizer, cfg)
+    _set_system(tokenizer, cfg)
     return chat
 
 

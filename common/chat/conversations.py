@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from common.chat import turns
-from common.chat.turns import IMAGE, Message, Note, filled, listed, lowered, messages_of, text_of, turns_in
+from common.chat.turns import IMAGE, Message, Note, filled, listed, messages_of, text_of, turns_in
 from common.console import UserError, excerpt
+from common.files import Json
 from common.finding import valid_text
 from common.settings import BaseSettings
-from common.tables.records import Row
+from common.tables.rows import Row, lowered
 
 TURNS = ("messages", "conversations", "conversation")
 PROMPTS = ("instruction", "prompt", "question", "query", "input")
@@ -22,7 +23,7 @@ _OTHERS = ("system", "chosen", "rejected")
 _NO_PROMPT = "no prompt (--prompt_field names its field)"
 
 
-@dataclass(kw_only=True)
+@dataclass
 class FieldSettings(BaseSettings):
     messages_field: str | None = None  # the field with the list of turns; None: messages or conversations
     prompt_field: str | None = None  # the user's field; None: instruction, prompt, question, query or input
@@ -86,7 +87,7 @@ def parse_pair(row: Row, cfg: FieldSettings, note: Note) -> list[Conversation]:
     return pair
 
 
-def split_prompt(row: Row, cfg: FieldSettings) -> tuple[Any, dict[str, Any]]:
+def split_prompt(row: Row, cfg: FieldSettings) -> tuple[Any, Json]:
     """What a reward function gets of a row that `parse_prompt` accepts: the prompt as it is, and the other fields."""
     name = _choose(_fields(row, cfg), cfg.prompt_field or cfg.messages_field, PROMPTS + TURNS)
     columns = {key: value for key, value in row.fields().items() if key.strip().lower() != name}
@@ -110,7 +111,7 @@ def _named(cfg: FieldSettings) -> set[str]:
     return {name.lower() for name in (cfg.messages_field, cfg.prompt_field, cfg.response_field) if name}
 
 
-def _fields(row: Row, cfg: FieldSettings) -> dict[str, Any]:
+def _fields(row: Row, cfg: FieldSettings) -> Json:
     """The row's fields by their lower-case names. The readers below take out those that they use."""
     if isinstance(row.value, list):
         return {"messages": row.value}
@@ -122,7 +123,7 @@ def _fields(row: Row, cfg: FieldSettings) -> dict[str, Any]:
     return fields
 
 
-def _choose(fields: dict[str, Any], given: str | None, usual: tuple[str, ...]) -> str | None:
+def _choose(fields: Json, given: str | None, usual: tuple[str, ...]) -> str | None:
     """The field to read: `given`, or else one of the `usual` names.
 
     A filled field is preferred, because a table gives every row all columns, even those that the row does not use.
@@ -133,7 +134,7 @@ def _choose(fields: dict[str, Any], given: str | None, usual: tuple[str, ...]) -
     return min(present, key=lambda name: fields[name] in (None, "", []), default=None)
 
 
-def _turns(fields: dict[str, Any], cfg: FieldSettings, note: Note) -> list[Message]:
+def _turns(fields: Json, cfg: FieldSettings, note: Note) -> list[Message]:
     name = _choose(fields, cfg.messages_field, TURNS)
     prompt = _choose(fields, cfg.prompt_field, PROMPTS)
     response = _choose(fields, cfg.response_field, RESPONSES)
@@ -154,7 +155,7 @@ def _turns(fields: dict[str, Any], cfg: FieldSettings, note: Note) -> list[Messa
     return _asked(fields, prompt, cfg, note) + _said(reply, "assistant", note)
 
 
-def _asked(fields: dict[str, Any], prompt: str, cfg: FieldSettings, note: Note) -> list[Message]:
+def _asked(fields: Json, prompt: str, cfg: FieldSettings, note: Note) -> list[Message]:
     """The row's history, and the turns of its prompt."""
     messages = _history(fields, note)
     question = fields.pop(prompt, None)
@@ -167,7 +168,7 @@ def _asked(fields: dict[str, Any], prompt: str, cfg: FieldSettings, note: Note) 
     return messages + [untrained(turn) if turn["role"] == "assistant" else turn for turn in asked]
 
 
-def _history(fields: dict[str, Any], note: Note) -> list[Message]:
+def _history(fields: Json, note: Note) -> list[Message]:
     messages = []
     for pair in listed(fields.pop("history", None), "history"):
         if not isinstance(pair, list) or len(pair) != 2:
@@ -186,7 +187,7 @@ def _said(value: Any, role: str, note: Note) -> list[Message]:
     return messages_of(found or [{"role": role, "content": value}], note)
 
 
-def _prompt(fields: dict[str, Any], cfg: FieldSettings, row: Row, note: Note) -> Conversation:
+def _prompt(fields: Json, cfg: FieldSettings, row: Row, note: Note) -> Conversation:
     prompt = _choose(fields, cfg.prompt_field, PROMPTS)
     name = _choose(fields, cfg.messages_field, TURNS)
     if prompt and (cfg.prompt_field or (fields[prompt] and not cfg.messages_field)):
@@ -204,11 +205,11 @@ def _prompt(fields: dict[str, Any], cfg: FieldSettings, row: Row, note: Note) ->
     return Conversation(messages, tools)
 
 
-def _take_field(fields: dict[str, Any], name: str) -> Any:
+def _take_field(fields: Json, name: str) -> Any:
     return fields.pop(_choose(fields, name, ()) or name)
 
 
-def _take_sides(fields: dict[str, Any], cfg: FieldSettings) -> list[Any]:
+def _take_sides(fields: Json, cfg: FieldSettings) -> list[Any]:
     """The chosen and the rejected. In ms-swift's layout the row itself is the chosen conversation."""
     rejected = _choose(fields, None, ("rejected_response", "rejected_messages"))
     if not (rejected and fields[rejected]) or filled(fields.get("chosen")):
@@ -223,9 +224,7 @@ def _take_sides(fields: dict[str, Any], cfg: FieldSettings) -> list[Any]:
     return [chosen, fields.pop(rejected)]
 
 
-def _completed(
-    messages: list[Message], fields: dict[str, Any], cfg: FieldSettings, row: Row, note: Note
-) -> Conversation:
+def _completed(messages: list[Message], fields: Json, cfg: FieldSettings, row: Row, note: Note) -> Conversation:
     """These turns with the row's system prompt, tools and pictures."""
     messages = turns.in_order_of_calls(messages)
     system = _choose(fields, cfg.system_field, ("system", "system_prompt"))
@@ -255,7 +254,7 @@ def user_turn(text: str, images: Sequence[str] = ()) -> Message:
     return {"role": "user", "content": IMAGE * len(images) + text} | ({"images": list(images)} if images else {})
 
 
-def _place_images(messages: list[Message], fields: dict[str, Any], cfg: FieldSettings, folder: str | Path) -> None:
+def _place_images(messages: list[Message], fields: Json, cfg: FieldSettings, folder: str | Path) -> None:
     """Give each turn the paths of its pictures.
 
     Pictures from the row's image field fill the <image> marks or, if there are none, open the first user turn.
@@ -297,7 +296,7 @@ def split_transcripts(row: Row, cfg: FieldSettings) -> Row:
     if not isinstance(row.value, dict) or "Human:" not in str(row.value):
         return row
     fields = _fields(row, cfg)
-    found: dict[str, Any] = {}
+    found: Json = {}
     prompts = [cfg.prompt_field.lower()] if cfg.prompt_field else PROMPTS
     for name in prompts:
         if (said := _split(fields.get(name)))[-1:] == [{"role": "assistant", "content": ""}]:  # it asks for the reply

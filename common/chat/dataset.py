@@ -11,21 +11,20 @@ import numpy as np
 from common import files, finding
 from common.batching import Batch, examples_at
 from common.build import Plan
-from common.cache import cached
 from common.chat.chat import Chat, adopt_system
 from common.chat.examples import Examples, ExampleSettings
 from common.chat.packing import PackSettings, lay_out
-from common.chat.splitting import SplitSettings, split
-from common.chat.template import named_templates
-from common.settings import ROOT, CacheSettings, FileSettings
-from common.tables.rows import Row, RowSource, files_of, name_of, repeatable, validation_of
+from common.chat.splitting import split
+from common.settings import CacheSettings, FileSettings
+from common.source import ROOT
+from common.tables.rows import Row, RowSettings, RowSource, files_of, name_of, repeatable, validation_of
 from model import ModelConfig
 
 MIN_CACHED_BYTES = 2_000_000  # of all the files. Less data is read in seconds, and would only clutter the cache
 
 
-@dataclass(kw_only=True)
-class ConversationSettings(ExampleSettings, PackSettings, SplitSettings, CacheSettings):
+@dataclass
+class ConversationSettings(ExampleSettings, PackSettings, RowSettings, CacheSettings):
     pass
 
 
@@ -74,16 +73,24 @@ class Conversations:
 
         if chat.gallery or sum(path.stat().st_size for path in paths) < MIN_CACHED_BYTES:
             return read(), rows
-        tokenizer, sources = chat.tokenizer, [chat.template.source, *named_templates(chat.tokenizer.config).values()]
+        tokenizer = chat.tokenizer
         key = [
             {str(path): files.file_digest(path) for path in paths},
             [files.file_digest(path) for path in sorted(ROOT.glob("common/**/*.py"))],  # users edit the code
             [getattr(cfg, name) for name in ExampleSettings().values() | FileSettings().values()],
-            [self._kind.__name__, self._context, sources, tokenizer.fingerprint, tokenizer.special, tokenizer.config],
-            "strftime_now" in str(sources) and str(datetime.date.today()),
+            [
+                self._kind.__name__,
+                self._context,
+                chat.template.source,
+                tokenizer.fingerprint,
+                tokenizer.special,
+                tokenizer.config,
+            ],
+            tokenizer.system,
+            "strftime_now" in str(tokenizer.config) and str(datetime.date.today()),
         ]
         next(rows(), None)  # so that the readers give their notices, such as of files that are passed over
-        folder = cached(cfg.cache_dir, f"examples-{files.digest(key)}", lambda draft: read().save(draft))
+        folder = files.cached(cfg.cache_dir, f"examples-{files.digest(key)}", lambda draft: read().save(draft))
         return self._kind.load(folder, name_of(data), chat), rows
 
     def held_out_rows(self) -> Iterator[Any]:
@@ -97,10 +104,8 @@ class Conversations:
 
     def batches(self, places: range, plan: Plan) -> list[Batch]:
         """This process's micro-batches of the examples at these places."""
-        indices = examples_at(places, self.train, self.seed)
-        return list(lay_out([self.examples[index] for index in indices], plan.cfg, plan.world))
+        return list(lay_out(self.examples, examples_at(places, self.train, self.seed), plan.cfg, plan.world))
 
     def val_batches(self, plan: Plan) -> Iterator[Batch]:
         for start in range(0, len(self.val), 256):
-            examples = [self.val_examples[index] for index in self.val[start : start + 256]]
-            yield from lay_out(examples, plan.cfg, plan.world)
+            yield from lay_out(self.val_examples, self.val[start : start + 256], plan.cfg, plan.world)

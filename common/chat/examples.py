@@ -3,13 +3,12 @@
 import functools
 import hashlib
 import itertools
-import math
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 
@@ -21,19 +20,17 @@ from common.chat.splitting import key_of
 from common.chat.template import Templates
 from common.chat.turns import Message, Note
 from common.console import UserError, progress
-from common.tables.records import Row
+from common.tables.rows import Row
 from model_vision import FIRST_IMAGE_ID
 
 _GROUP = 128  # rows that are encoded at once
 _ARRAYS = ("row_numbers", "ids", "weights", "ends", "lengths", "keys")
 
 
-@dataclass(kw_only=True)
+@dataclass
 class ExampleSettings(conversations.FieldSettings):
     seq_len: int | None = None  # cut conversations to this many tokens, after a reply if possible; None: cut none
     mask_prompt: bool = True  # train on replies only; False: on every token
-
-    LIMITS: ClassVar[dict] = {"seq_len": (2, math.inf)}
 
 
 @dataclass
@@ -65,10 +62,8 @@ class Tally:
     def report(self, name: str, more: str = "") -> str:
         cut, dropped = self.count("truncated"), self.count("dropped")
         summary = f"{name}: {self.rows_read:,} rows read, {cut:,} truncated, {dropped:,} dropped{more}"
-        return "\n".join([summary, *self.details()])
-
-    def details(self) -> list[str]:
-        return [f"  {count:,} x {what} (first: {first})" for what, (count, first, _) in self.notes.items()]
+        details = (f"  {count:,} x {what} (first: {first})" for what, (count, first, _) in self.notes.items())
+        return "\n".join([summary, *details])
 
 
 class Examples:

@@ -1,32 +1,28 @@
 """The pictures that conversations show: checked, numbered, and turned into features once."""
 
-import importlib.util
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
 
 from common import files, hub
-from common.cache import cached
-from common.console import UserError, missing, progress
+from common.console import UserError, library, progress
 from common.settings import CacheSettings
 from model import ModelConfig
-from model_hf import HFConfig
+from model_hf import quiet
 from model_vision import FIRST_IMAGE_ID, Tower, VisionConfig
 
 TOWERS = ("dinov2", "dinov2_with_registers", "vit", "clip", "clip_vision_model", "siglip", "siglip_vision_model")
 
 
-@dataclass(kw_only=True)
+@dataclass
 class VisionSettings(CacheSettings):
     vision_tower: str | None = None  # a DINOv2, ViT, CLIP or SigLIP folder or hub id; None: the model's own, if any
     image_tokens: int | None = None  # tokens that stand for one picture; None: the model's own, or 16
-
-    LIMITS: ClassVar[dict] = {"image_tokens": (1, 4096)}
 
 
 def with_vision(config: ModelConfig, cfg: VisionSettings) -> ModelConfig:
@@ -39,7 +35,7 @@ def with_vision(config: ModelConfig, cfg: VisionSettings) -> ModelConfig:
         if cfg.image_tokens:
             raise UserError("image_tokens does nothing without a tower: add --vision_tower=facebook/dinov2-small")
         return config
-    if isinstance(config, HFConfig):
+    if config.is_foreign:
         raise UserError("vision_tower needs a Llama or Qwen model that model.py runs. Other families are tuned on text")
     path = hub.locate(name) / "config.json"
     spec = files.read_json(path) if path.exists() else {}
@@ -58,6 +54,7 @@ def with_vision(config: ModelConfig, cfg: VisionSettings) -> ModelConfig:
 
 def open_picture(path: str) -> Any:
     """In RGB as a viewer shows it: upright, and on white where it is transparent."""
+    library("PIL", "vision", "reading pictures")
     from PIL import Image, ImageOps
 
     try:
@@ -89,15 +86,13 @@ class Gallery:
     def ids(self, path: str) -> range:
         """The ids that stand for a picture. A new one is read whole, so that a broken one is found now."""
         if path not in self.numbers:
-            if not self.numbers and not all(map(importlib.util.find_spec, ("PIL", "transformers"))):
-                raise missing("vision", "reading pictures")
             open_picture(path)
             self.numbers[path] = len(self.digests)
             self.digests.append(files.file_digest(Path(path)))
         first = FIRST_IMAGE_ID + self.numbers[path] * self.config.image_tokens
         return range(first, first + self.config.image_tokens)
 
-    def features(self, device: torch.device, cache_dir: str | None = None) -> np.ndarray:
+    def features(self, device: torch.device, cache_dir: str | None) -> np.ndarray:
         """The features of all pictures so far, (pictures * image_tokens, width). They are cached by content."""
         if not self.numbers:
             return np.zeros((0, self.config.feature_dim), dtype=np.float16)
@@ -111,17 +106,15 @@ class Gallery:
                 file.writelines(part.half().numpy().tobytes() for part in self._compute(folder, device))
 
         key = files.digest([files.FORMAT, tower, self.config.image_tokens, self.digests])
-        path = cached(cache_dir, f"features-{key}", fill) / "features.bin"
+        path = files.cached(cache_dir, f"features-{key}", fill) / "features.bin"
         return np.memmap(path, dtype=np.float16, mode="r").reshape(-1, self.config.feature_dim)
 
     def _compute(self, folder: Path, device: torch.device) -> Iterator[torch.Tensor]:
-        import transformers
-
-        transformers.logging.set_verbosity_error()  # it would report the heads that a tower is loaded without
-        transformers.logging.disable_progress_bar()
+        library("transformers", "vision", "reading pictures")
         paths = list(self.numbers)
         size = 8 if device.type == "cpu" else 64
         with torch.random.fork_rng(devices=[]), torch.autocast(device.type, enabled=False):
-            tower = Tower(folder, device)
+            with quiet():  # it would report the heads that a tower is loaded without
+                tower = Tower(folder, device)
             for start in progress("looking at pictures", None, iterable=range(0, len(paths), size)):
                 yield tower([open_picture(path) for path in paths[start : start + size]], self.config.image_tokens)

@@ -4,16 +4,14 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from common import devices
 from common.batching import Batch
-from common.console import notice
 from common.model_check import PACKING, SHARED_PREFIXES
 from common.parallel import World, evaluating
 from common.settings import BaseSettings
@@ -23,14 +21,12 @@ MIN_SHARED = 16  # tokens; a shorter prefix costs more to share than to compute
 Tokens = tuple[np.ndarray, np.ndarray]  # a sequence's ids, and the weight of each as a target
 
 
-@dataclass(kw_only=True)
+@dataclass
 class PackSettings(BaseSettings):
     micro_batch_size: int | None = None  # examples in one forward pass of one process; None: as many as fit
     micro_batch_tokens: int | None = None  # token limit of a micro-batch; None: as many as fit
     packing: bool = True  # pack a micro-batch's sequences end to end; False: pad them instead
     share_starts: bool = True  # on a CPU, compute a prefix only once if several packed sequences begin with it
-
-    LIMITS: ClassVar[dict] = {"micro_batch_tokens": (1, math.inf)}
 
 
 def packed_micro_batches(
@@ -92,8 +88,9 @@ def pack(rows: Sequence[Tokens], world: World, end_to_end: bool = True, share: b
     return Batch(move(inputs), move(targets), total, tokens, packing, move(weights), counts=counts)
 
 
-def lay_out(examples: Sequence[Sequence[Tokens]], cfg: PackSettings, world: World) -> Iterator[Batch]:
-    """This process's micro-batches. An example's sequences, such as the two of a pair, stay together."""
+def lay_out(every: Any, chosen: Any, cfg: PackSettings, world: World) -> Iterator[Batch]:
+    """This process's micro-batches of the chosen examples. An example's sequences, such as a pair's, stay together."""
+    examples: list[list[Tokens]] = [every[index] for index in chosen]
     lengths = [sum(len(ids) - 1 for ids, _ in example) for example in examples]
     packs = cfg.packing and PACKING not in world.switched_off
     shares = cfg.share_starts and SHARED_PREFIXES not in world.switched_off
@@ -104,51 +101,23 @@ def lay_out(examples: Sequence[Sequence[Tokens]], cfg: PackSettings, world: Worl
     limits = cfg.micro_batch_size, cfg.micro_batch_tokens or sum(lengths)
     for piece in packed_micro_batches(lengths, world.rank, world.size, *limits):
         rows = [row for index in piece for row in examples[index]]
-        yield pack(rows, world, packs, shares)._replace(examples=piece)
-
-
-def lay_out_chosen(
-    examples: Sequence[Sequence[Tokens]], chosen: Sequence[int], cfg: PackSettings, world: World
-) -> list[Batch]:
-    """As `lay_out`, for some of the examples, which keep their numbers."""
-    batches = lay_out([examples[index] for index in chosen], cfg, world)
-    return [batch._replace(examples=[chosen[place] for place in batch.examples]) for batch in batches]
+        yield pack(rows, world, packs, shares)._replace(examples=[chosen[place] for place in piece])
 
 
 def measure_all(
     model: nn.Module, examples: Sequence[Sequence[Tokens]], measure: Measure, cfg: PackSettings, world: World
 ) -> list[Tensor]:
     """For each sequence, the measure of each of its targets. Processes share the work, and all get the result."""
-
     if not examples:
         return []
-    lengths = [sum(len(ids) - 1 for ids, _ in example) for example in examples]
-    while True:
-        try:
-            mine = _measure_mine(model, examples, measure, cfg, world)
-            break
-        except Exception as error:
-            tokens = min(cfg.micro_batch_tokens or math.inf, sum(lengths))
-            if not devices.out_of_memory(error) or tokens <= min(lengths) or world.size > 1 or world.sharding:
-                raise
-        cfg = cfg.updated(micro_batch_tokens=tokens // 2)
-        notice(f"{world.device} ran out of memory, so scoring is repeated with micro_batch_tokens={tokens // 2}")
-    in_order = sorted(world.gather(mine), key=lambda pair: pair[0])
-    return [torch.from_numpy(values) for _, values in in_order]
-
-
-def _measure_mine(
-    model: nn.Module, examples: Sequence[Sequence[Tokens]], measure: Measure, cfg: PackSettings, world: World
-) -> list[tuple[int, np.ndarray]]:
-    """This process's sequences, each with the number of its example."""
     owners: list[int] = []
     counts: list[int] = []
     parts = []
     with evaluating(model), world.autocast():
-        for batch in lay_out(examples, cfg, world):
+        for batch in lay_out(examples, range(len(examples)), cfg, world):
             values, _ = model(batch.inputs, batch.targets, batch.packing, measure=measure)
             parts.append(batch.scored(values))
             owners += [index for index in batch.examples for _ in examples[index]]
             counts += batch.counts
     joined = torch.cat(parts).float().cpu().numpy()  # the one wait for the device
-    return list(zip(owners, np.split(joined, np.cumsum(counts)), strict=False))
+    return list(map(torch.from_numpy, world.in_order(owners, np.split(joined, np.cumsum(counts)))))

@@ -19,7 +19,7 @@ from common.build import Plan
 from common.chat import general
 from common.chat.chat import Chat
 from common.chat.conversations import Conversation, user_turn
-from common.chat.packing import PackSettings, Tokens, lay_out_chosen, measure_all
+from common.chat.packing import PackSettings, Tokens, lay_out, measure_all
 from common.console import UserError
 from common.parallel import World, evaluating
 from common.sampling import complete
@@ -27,7 +27,7 @@ from common.settings import SamplingSettings
 from model import Measure
 
 _AT_ONCE = 32  # prompts that are answered together
-_REPLY_TOKENS, _TOP = 16, 64  # for `retain`. Many short replies hold a model better than a few long ones
+_REPLY_TOKENS, _TOP = 16, 64  # for `retain`
 _SHARE = 0.55  # of a step's tokens, that are added in general rows
 
 
@@ -36,15 +36,6 @@ class Reply(NamedTuple):
     text: str
     ids: list[int]
     top: Tensor  # (N, 2 K): the log-probabilities of the likeliest tokens, and then their ids
-
-
-def encoded(chat: Chat, prompts: Sequence[str], context: int) -> dict[str, list[int]]:
-    """The prompts that this model can read. A vocabulary of characters, or a short context, does not take all."""
-    found = {}
-    for prompt in prompts:
-        with suppress(UserError):
-            found[prompt] = chat.prompt(Conversation([user_turn(prompt)]))
-    return {prompt: ids for prompt, ids in found.items() if len(ids) < context}
 
 
 def sequence(prompt: list[int], reply: list[int]) -> list[Tokens]:
@@ -56,7 +47,11 @@ def replies_of(
 ) -> list[Reply]:
     """Greedy replies of up to `length` tokens. Every process must call this, and all get the same."""
     context, size = model.config.seq_len, min(chat.tokenizer.size, model.config.vocab_size)
-    asked = encoded(chat, prompts, context)
+    asked = {}
+    for prompt in prompts:
+        with suppress(UserError):  # a vocabulary of characters, or a short context, does not take every prompt
+            if len(encoded := chat.prompt(Conversation([user_turn(prompt)]))) < context:
+                asked[prompt] = encoded
     ids, greedy = list(asked.values()), SamplingSettings(temperature=0, max_new_tokens=length)
     written = []
     with evaluating(model), world.autocast():
@@ -79,13 +74,8 @@ def kl(logits: Tensor, top: Tensor) -> Tensor:
     """KL(base || model) at each place (N), from the model's logits (N, V) and the base's `top`."""
     base, tokens = top.chunk(2, dim=1)
     ours = logits.log_softmax(dim=-1).gather(1, tokens.long())
-    base, ours = map(_with_the_rest, (base, ours))
-    return (base.exp() * (base - ours)).sum(dim=1)
-
-
-def _with_the_rest(log_probs: Tensor) -> Tensor:
-    rest = 1 - log_probs.exp().sum(dim=1, keepdim=True)
-    return torch.cat([log_probs, rest.clamp(min=1e-6).log()], dim=1)
+    base_rest, our_rest = ((1 - side.exp().sum(dim=1)).clamp(min=1e-6) for side in (base, ours))
+    return (base.exp() * (base - ours)).sum(dim=1) + base_rest * (base_rest / our_rest).log()
 
 
 class Rows:
@@ -97,7 +87,7 @@ class Rows:
         self.examples = [sequence(prompt, one.ids) for prompt, one in zip(prompts, replies, strict=True)]
 
     def batches(self, numbers: Sequence[int]) -> list[Batch]:
-        return lay_out_chosen(self.examples, numbers, self.cfg, self.world)
+        return list(lay_out(self.examples, numbers, self.cfg, self.world))
 
     def kl(self, batch: Batch) -> Measure:
         tops = [self.replies[number].top for number in batch.examples]

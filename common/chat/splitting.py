@@ -1,7 +1,6 @@
 """Which rows are held out. The rows of one prompt fall on one side, so that no score is helped by a copy."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,14 +9,6 @@ from common.batching import hold_out, stable_hash
 from common.chat.turns import Message
 from common.console import UserError, counted, notice
 from common.tables.rows import RowSettings
-
-
-@dataclass(kw_only=True)
-class SplitSettings(RowSettings):
-    # the fraction of the rows to hold out; None: a fifth, up to 50 rows, and 2% of a large data set
-    val_fraction: float | None = None  # type: ignore[assignment]
-    # never train on a prompt that is validated on; None: on, but a resumed run keeps its choice
-    split_by_prompt: bool | None = None
 
 
 def key_of(messages: Sequence[Message], pictures: Sequence[str] = ()) -> int:
@@ -30,7 +21,7 @@ def key_of(messages: Sequence[Message], pictures: Sequence[str] = ()) -> int:
     return stable_hash(turns, *pictures)
 
 
-def split(keys: ArrayLike, cfg: SplitSettings, val_keys: ArrayLike | None = None) -> tuple[np.ndarray, np.ndarray]:
+def split(keys: ArrayLike, cfg: RowSettings, val_keys: ArrayLike | None = None) -> tuple[np.ndarray, np.ndarray]:
     """The indices of the rows to train on, and of those to hold out. Rows with the same key stay together.
 
     `val_keys` are those of val_data. With them, no row is held out, and their copies are not trained on.

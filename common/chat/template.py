@@ -22,6 +22,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from common.chat.conversations import Conversation
 from common.chat.turns import Message, decode
 from common.console import UserError, excerpt, notice
+from common.files import Json
 from common.settings import BaseSettings
 from common.tokenizer import Tokenizer, template_entry
 
@@ -185,14 +186,14 @@ _ARGUMENT = "{#- template_args #}{%- set "
 _EXTENSIONS = {("system", "user"): SYSTEM_AS_USER, ("user", "user"): JOINED_TURNS}
 
 
-@dataclass(kw_only=True)
+@dataclass
 class TemplateSettings(BaseSettings):
     system: str | None = None  # the default system prompt, which training saves with the model; None: keep the model's
     chat_template: str | None = None  # a Jinja file or text, chatml, or a template's name; None: the model's own
     template_args: dict | str | None = None  # the template's variables, as in '{"enable_thinking": false}'
 
 
-def named_templates(config: dict[str, Any]) -> dict[str, str]:
+def named_templates(config: Json) -> dict[str, str]:
     entry = config.get("chat_template")
     if isinstance(entry, list):
         return {one["name"]: one["template"] for one in entry}
@@ -230,7 +231,7 @@ def _read(choice: str, names: list[str]) -> str:
         raise UserError(f"chat_template={excerpt(choice)} is no UTF-8 file, no Jinja, and none of {names}") from error
 
 
-def _arguments(given: Any) -> dict[str, Any]:
+def _arguments(given: Any) -> Json:
     given = decode(given, "template_args") or {}
     if not isinstance(given, dict) or not all(name.isidentifier() for name in given):
         raise UserError(f"""template_args must be like '{{"enable_thinking": false}}', not {excerpt(given)}""")
@@ -304,3 +305,26 @@ class Templates:
             return None
         before, tools, rest = template.source.rpartition(TOOLS_AS_TEXT)  # TOOLS_AS_TEXT must run first
         return Template(before + tools + extensions + rest, self._variables)
+
+
+# On disk, a model's default system prompt is the first line of its template, so that every program uses it.
+_START = "{#- default system prompt #}{%- if messages[0]['role'] != 'system' %}"
+_START += "{%- set messages = [{'role': 'system', 'content': "
+_END = "}] + messages %}{%- endif %}\n"
+_LINE = re.compile(f"{re.escape(_START)}(.*){re.escape(_END)}")
+
+
+def with_default_system(tokenizer: Tokenizer) -> dict[str, str]:
+    """Each with the prompt as its first line. A JSON string is a Jinja string too, so the prompt stays text."""
+    line = _START + json.dumps(tokenizer.system, ensure_ascii=False) + _END if tokenizer.system else ""
+    return {name: line + source for name, source in named_templates(tokenizer.config).items()}
+
+
+def take_default_system(tokenizer: Tokenizer) -> None:
+    """The reverse. flatlm then adds the prompt as a real message, in which no text can become a special token."""
+    named = named_templates(tokenizer.config)
+    for name, source in named.items():
+        if line := _LINE.match(source):
+            with suppress(ValueError):  # a line that was edited into other Jinja stays in the template
+                tokenizer.system, named[name] = json.loads(line[1]), source[line.end() :]
+    tokenizer.config["chat_template"] = template_entry(named)

@@ -20,13 +20,11 @@ from model import Architecture, Model
 
 # The fields that an edit adds to Architecture can be set on a trained model too. The stock model has none.
 _AddedSettings: Any = make_dataclass(
-    "_AddedSettings",
-    [(one.name, one.type, copy.copy(one)) for one in user_fields() if one in fields(Architecture)],
-    kw_only=True,
+    "_AddedSettings", [(one.name, one.type, copy.copy(one)) for one in user_fields() if one in fields(Architecture)]
 )
 
 
-@dataclass(kw_only=True)
+@dataclass
 class TuneSettings(_AddedSettings, RunSettings):
     """The defaults of the stages after pretraining."""
 

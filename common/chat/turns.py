@@ -13,10 +13,12 @@ from collections.abc import Callable
 from typing import Any
 
 from common.console import UserError, excerpt
+from common.files import Json
+from common.tables.rows import lowered
 
 # role and content; perhaps tool_calls, images, weight, name, reasoning_content, and parts: stretches of the content
 # that have a weight of their own, as (start, end, weight).
-Message = dict[str, Any]
+Message = Json
 Part = tuple[int, int, float]
 Note = Callable[[str], None]  # hears of what may not be as the user meant it
 IMAGE = "\ufdd1"  # where a picture stands in a content. Unicode keeps this code point out of texts
@@ -35,10 +37,6 @@ _REPLY_WEIGHTS = ("weight", "loss", "loss_scale")  # OpenAI's and ms-swift's, wh
 _TURN_WEIGHTS = ("train", "training", "loss_weight")  # axolotl's and LLaMA-Factory's, which count on any turn
 _DETAILS = ("train_detail", "training_detail")
 as_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
-
-
-def lowered(fields: dict) -> dict[str, Any]:
-    return {str(name).strip().lower(): value for name, value in fields.items()}
 
 
 def filled(value: Any) -> bool:
@@ -71,11 +69,6 @@ def messages_of(turns: list, note: Note) -> list[Message]:
     for turn in turns:
         if not isinstance(turn, dict):
             raise UserError(f"a turn must be an object with a role and content, not {excerpt(turn)}")
-        match turn:  # most turns are a speaker and a text. Looking for the other keys takes a sixth of the reading time
-            case {"role": str(speaker), "content": str(text)} | {"from": str(speaker), "value": str(text)}:
-                if len(turn) == 2 and speaker in ("system", "user", "human", "assistant", "gpt"):
-                    messages.append({"role": ROLES[speaker], "content": text})
-                    continue
         keys = lowered(turn)
         speaker = str(_take(keys, ("role", "from"))).strip().lower()
         if speaker not in ROLES and {"human", "assistant"} <= keys.keys():  # ms-swift's exchange in one object
@@ -101,18 +94,18 @@ def _joins(reply: Message, calling: Message) -> bool:
     return True
 
 
-def _take(keys: dict[str, Any], names: tuple[str, ...]) -> Any:
+def _take(keys: Json, names: tuple[str, ...]) -> Any:
     """Remove the first of these keys that is filled, and return its value."""
     return next((keys.pop(name) for name in names if name in keys and filled(keys[name])), None)
 
 
-def report_unused(keys: dict[str, Any], kind: str, note: Note, used: tuple[str, ...] = ()) -> None:
+def report_unused(keys: Json, kind: str, note: Note, used: tuple[str, ...] = ()) -> None:
     for name, value in keys.items():
         if filled(value) and name not in used:
             note(f"{kind} '{name}' is not used")
 
 
-def _message(speaker: str, keys: dict[str, Any], note: Note) -> Message:
+def _message(speaker: str, keys: Json, note: Note) -> Message:
     if speaker not in ROLES:
         raise UserError(f"the role '{speaker}' is none of {', '.join(ROLES)}")
     role, calls = ROLES[speaker], listed(_take(keys, ("tool_calls", "function_call")), "tool_calls")
@@ -169,7 +162,7 @@ def _written_calls(value: Any) -> tuple[str, list]:
     return text, listed(value, "tool_calls")
 
 
-def _weights(role: str, keys: dict[str, Any], parts: list[Part], length: int, note: Note) -> Message:
+def _weights(role: str, keys: Json, parts: list[Part], length: int, note: Note) -> Message:
     """The message's `weight` and `parts`, where they are not the usual ones."""
     given = _take_weights(keys)
     weight = float(math.prod(given.values()))
@@ -183,7 +176,7 @@ def _weights(role: str, keys: dict[str, Any], parts: list[Part], length: int, no
     return ({"weight": given["weight"]} if "weight" in given else {}) | ({"parts": parts} if parts else {})
 
 
-def _take_weights(keys: dict[str, Any]) -> dict[str, float]:
+def _take_weights(keys: Json) -> dict[str, float]:
     weights = {}
     for name in (*_REPLY_WEIGHTS, *_TURN_WEIGHTS):
         if filled(value := keys.pop(name, None)):

@@ -66,7 +66,7 @@ def _ids(config: ModelConfig, length: int = SHORT, seed: int = 0) -> Tensor:
 @torch.no_grad()
 def _is_random(config: ModelConfig) -> bool:
     model, ids = stand_in.at_random(config), _ids(config)
-    return not torch.equal(stand_in.logits(model, ids), stand_in.logits(model, ids))
+    return not torch.equal(stand_in.run(model, ids), stand_in.run(model, ids))
 
 
 @torch.no_grad()
@@ -82,8 +82,7 @@ def _leak(model: Any, length: int, seed: int) -> str | None:
     def outputs(inputs: Tensor, targets: Tensor | None) -> Tensor:
         torch.manual_seed(0)
         buffers = [buffer.clone() for buffer in model.buffers()]  # a pass in training may update them
-        options = {"sources": stand_in.sources(model.config, ids)} if model.config.has_encoder else {}
-        result = model(inputs, targets, measure=lambda logits, *_: logits, **options)
+        result = stand_in.run(model, inputs, targets, measure=lambda logits, *_: logits)
         for buffer, value in zip(model.buffers(), buffers, strict=False):
             buffer.data = value
         return result if targets is None else result[0]
@@ -121,20 +120,18 @@ def _rule_leaks(config: ModelConfig) -> bool:
 
 def _idle(model: Any) -> list[str]:
     ids = _ids(model.config)
-    options = {"sources": ids} if model.config.has_encoder else {}
-    idle = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:  # each gradient is dropped at once, so that depth costs no memory
+    idle = {parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad}
 
-            def heard(parameter: Tensor, name: str = name) -> None:
-                idle.discard(name)
-                parameter.grad = None
+    def heard(parameter: Any) -> None:
+        idle.pop(parameter, None)
+        parameter.grad = None  # so that depth costs no memory
 
-            parameter.register_post_accumulate_grad_hook(heard)
+    for parameter in idle:
+        parameter.register_post_accumulate_grad_hook(heard)
     with torch.enable_grad():
-        losses, aux_losses = model(ids, ids, **options)
+        losses, aux_losses = stand_in.run(model, ids, ids)
         torch.stack([loss.sum() for loss in (losses, *by_name(aux_losses).values())]).sum().backward()
-    return [name for name, _ in model.named_parameters() if name in idle]
+    return list(idle.values())
 
 
 def _outside_state_dict(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +10,7 @@ from torch import Tensor
 
 import model
 from common import stand_in
+from common.files import Json
 from model import ModelConfig
 
 LONGEST = 1024  # tokens of the comparison. Past them only the rule in `sees` is compared
@@ -107,7 +107,7 @@ def is_computed(config: ModelConfig) -> bool:
     return all((ours - theirs).abs().max() <= 1e-4 * theirs.abs().max() for ours, theirs in _trials(config))
 
 
-def stamp(config: ModelConfig) -> dict[str, Any]:
+def stamp(config: ModelConfig) -> Json:
     """What a saved model records of edited code: a few outputs, by which later code is known to compute the same."""
     outputs = [ours[:: max(1, len(ours) // 8), :4].flatten() for ours, _ in _trials(config)]
     if not config.has_encoder:  # a window may be longer than the trials
@@ -117,7 +117,7 @@ def stamp(config: ModelConfig) -> dict[str, Any]:
     return {"edited_code": None if is_stock else stand_in.DIGEST, "code_outputs": torch.cat(outputs).tolist()}
 
 
-def has_changed(saved: dict[str, Any], config: ModelConfig) -> bool:
+def has_changed(saved: Json, config: ModelConfig) -> bool:
     """Whether the code computes something else now than when it wrote the stamp `saved`."""
     now = stamp(config)
     if "code_outputs" not in saved:  # the code was as shipped, or an earlier release noted only that it was not
@@ -160,7 +160,7 @@ def _trial(config: ModelConfig, length: int, gain: float) -> tuple[Tensor, Tenso
         if gain > 1 and name.endswith(("q_norm.weight", "k_norm.weight")):  # only these make attention scores large
             weight.data = 2 * weight
     ids = torch.arange(min(length, config.seq_len)) ** 2 % min(89, config.vocab_size)
-    actual = stand_in.logits(ours, ids[None])[0]
+    actual = stand_in.run(ours, ids[None])[0]
     try:
         return actual, logits(ours.state_dict().__getitem__, config, ids)
     except (KeyError, RuntimeError):

@@ -9,23 +9,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common import files
-from common.console import UserError, missing, printable
-from common.tables.records import read_rows
+from common import files, source
+from common.console import UserError, library, printable
+from common.files import Json
+from common.source import Code
+from common.tables.rows import read_rows
 
 AXES = ("step", "tokens", "seconds")
 COSTS = (*AXES, "parameters", "flops")
 MAIN = ("data", "init_from", "vocab_size", "dim", "n_layer", "seq_len", "batch_size", "optimizer", "schedule")
 SIGNIFICANT = 0.04  # under 5%, to leave room for scores that are not normally distributed
-_ABSENT = "-"
 _SPEEDS = ("tokens_per_second", "mfu")  # the last few steps of a run say little about these
 
 
 class Curves(NamedTuple):
     name: str
-    rows: list[dict[str, Any]]
-    settings: dict[str, Any]
-    code: dict[str, str] | None = None  # a digest of each file that ran
+    rows: list[Json]
+    settings: Json
+    code: Code | None = None  # that ran
 
     def points(self, x: str, figure: str) -> list[tuple[float, float]]:
         return [(row[x], row[figure]) for row in self.rows if row.get(figure) is not None]
@@ -46,14 +47,8 @@ def read_run(name: str) -> Curves:
         rows[-1]["flops"] = meta["flops_per_token"] * rows[-1]["tokens"]
     settings = meta["settings"] | {"stage": meta["stage"], "data": meta["data_name"]}
     settings = {name: value for name, value in settings.items() if name not in ("out_dir", "overwrite")}
-    return Curves(name, rows, settings, _code_of(path.parent))
-
-
-def _code_of(folder: Path) -> dict[str, str] | None:
-    """A digest of each file in a run's copy of the code. Configs are left out, since their settings are compared."""
-    source = max(folder.glob("source/resumed-*"), default=folder / "source")
-    paths = [*source.glob("*.py"), *source.glob("common/**/*.py")]
-    return {path.relative_to(source).as_posix(): files.file_digest(path) for path in paths} or None
+    copy = source.latest_copy(path.parent)
+    return Curves(name, rows, settings, source.read(copy) if copy else None)
 
 
 def by_experiment(runs: list[Curves]) -> list[list[Curves]]:
@@ -85,12 +80,10 @@ def band(group: list[Curves], x: str, figure: str) -> tuple[np.ndarray, np.ndarr
     curves = [np.array(points).T for run in group if (points := run.points(x, figure))]
     if not curves:
         return None
-    if len(curves) == 1:
-        return curves[0][0], curves[0][1], np.zeros_like(curves[0][1])
     end = min(curve[0, -1] for curve in curves)
     positions = np.unique(curves[0][0].clip(max=end))
     values = np.array([np.interp(positions, *curve) for curve in curves])
-    return positions, values.mean(axis=0), values.std(axis=0, ddof=1)
+    return positions, values.mean(axis=0), values.std(axis=0, ddof=min(1, len(curves) - 1))
 
 
 class Difference(NamedTuple):
@@ -109,30 +102,23 @@ def t_test(first: Sequence[float], second: Sequence[float], is_paired: bool) -> 
 
     A seed moves both sides alike, through the first weights and the order of the data, and pairing takes that out.
     """
-    variances = [statistics.variance(values) / len(values) for values in (first, second)]
-    gap, error = statistics.fmean(first) - statistics.fmean(second), math.sqrt(sum(variances))
-    if not error or list(first) == list(second):
+    stats = library("scipy.stats", "plot", "a test of significance")
+    gap = statistics.fmean(first) - statistics.fmean(second)
+    spread = np.ptp(first) + np.ptp(second)
+    if not spread or list(first) == list(second):
         return Difference(gap, [gap, gap], float(gap == 0), 0)
-    freedom = error**4 / (variances[0] ** 2 / (len(first) - 1) + variances[1] ** 2 / (len(second) - 1))
-    if is_paired and (deviation := np.subtract(first, second).std(ddof=1)) > 1e-9 * error:  # coarse scores may tie
-        error, freedom = float(deviation) / math.sqrt(len(first)), len(first) - 1
-    # With t = sqrt(freedom) * tan(angle), Student's density is in proportion to cos(angle) ** (freedom - 1).
-    angles = (np.arange(10**4) + 0.5) * math.pi / 2 / 10**4
-    density = np.cos(angles) ** (freedom - 1)
-    within = (density.cumsum() - density / 2) / density.sum()
-    gaps = error * math.sqrt(freedom) * np.tan(angles)
-    p, radius = 1 - float(np.interp(abs(gap), gaps, within, left=0)), float(np.interp(1 - SIGNIFICANT, within, gaps))
-    needed = math.ceil(len(first) * (2.9 * error / gap) ** 2) + 2 if gap else 0  # 2.9 is 2.05 + 0.84
-    return Difference(gap, [gap - radius, gap + radius], p, needed)
+    if is_paired and np.ptp(np.subtract(first, second)) > 1e-9 * spread:  # coarse scores may tie
+        test = stats.ttest_rel(first, second)
+    else:
+        test = stats.ttest_ind(first, second, equal_var=False)
+    needed = math.ceil(len(first) * (2.9 / test.statistic) ** 2) + 2 if test.statistic else 0  # 2.9 is 2.05 + 0.84
+    return Difference(gap, list(test.confidence_interval(1 - SIGNIFICANT)), float(test.pvalue), needed)
 
 
 def finals(group: list[Curves], figure: str) -> list[float]:
-    return [points[-1][1] for run in group if (points := run.points("step", figure))]
-
-
-def _medians(group: list[Curves], figure: str) -> list[float]:
-    curves = [run.points("step", figure) for run in group]
-    return [statistics.median(value for _, value in points) for points in curves if points]
+    """Each run's last value or, of a speed, its median."""
+    curves = filter(None, ([value for _, value in run.points("step", figure)] for run in group))
+    return [statistics.median(values) if figure in _SPEEDS else values[-1] for values in curves]
 
 
 def _cell(value: Any) -> str:
@@ -167,15 +153,15 @@ def verdict(group: list[Curves], first: list[Curves], figure: str) -> str:
 
 
 def _setting(group: list[Curves], name: str) -> Any:
-    if name == "seed" and len(group) > 1:
+    if name == "seed":
         return ", ".join(str(run.settings[name]) for run in group)
-    return group[0].settings.get(name, _ABSENT)
+    return group[0].settings.get(name, "-")
 
 
-def _code_change(code: dict[str, str] | None, baseline: dict[str, str] | None) -> str:
+def _code_change(code: Code | None, baseline: Code | None) -> str:
     if code is None or baseline is None:
         return "unknown"
-    changed = sorted(name for name in code | baseline if code.get(name) != baseline.get(name))
+    changed = sorted(name.as_posix() for name in code | baseline if code.get(name) != baseline.get(name))
     return f"other {', '.join(changed)}" if changed else "the same"
 
 
@@ -204,8 +190,8 @@ def figure_rows(groups: list[list[Curves]], figures: Sequence[str]) -> list[list
     """For each figure that some run has: its name, and each experiment's mean and standard deviation."""
     rows = []
     for figure in figures:
-        kind, values_of = ("median", _medians) if figure in _SPEEDS else ("final", finals)
-        rows.append([f"{kind} {figure}", *(_mean_and_spread(values_of(group, figure)) for group in groups)])
+        kind = "median" if figure in _SPEEDS else "final"
+        rows.append([f"{kind} {figure}", *(_mean_and_spread(finals(group, figure)) for group in groups)])
     return [row for row in rows if set(row[1:]) != {""}]
 
 
@@ -215,11 +201,7 @@ def markdown(rows: Sequence[Sequence[Any]]) -> str:
 
 
 def new_figure(**options: Any) -> Any:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise missing("plot", "a plot") from error
-    return Figure(layout="constrained", **options)
+    return library("matplotlib.figure", "plot", "a plot").Figure(layout="constrained", **options)
 
 
 def as_text(name: str) -> str:

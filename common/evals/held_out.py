@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common import files, finding, hf
-from common.chat.conversations import FieldSettings, lowered
+from common.chat.conversations import FieldSettings
 from common.console import UserError, notice
+from common.files import Json
 from common.run_folder import RunFolder
 from common.settings import FileSettings, SourceSettings
 from common.sources import are_ids, shards, sort_names
-from common.tables import id_rows, records
-from common.tables.rows import name_of, rows_for
+from common.tables import id_rows
+from common.tables.rows import Row, name_of, read_rows, rows_for
 from common.tokenizer import Tokenizer
 from common.upgrade import upgrade
-from dataset import Mixture, open_corpus
+from dataset import open_corpus
 
 GIVEN, HELD_OUT, TRAINING = "given", "held-out", "training data"  # what is scored
 _FIELDS = ("messages_field", "prompt_field", "response_field", "system_field")
@@ -28,8 +29,8 @@ _TASK_OF_STAGE = {"sft": "chat", "dpo": "preference", "seq2seq": "bleu"}
 class TrainedBy(NamedTuple):
     folder: Path
     stage: str
-    settings: dict[str, Any]
-    meta: dict[str, Any]
+    settings: Json
+    meta: Json
 
 
 def run_of(init_from: str) -> TrainedBy | None:
@@ -108,7 +109,7 @@ def _with_text(cfg: Any, run: TrainedBy) -> Any:
     return cfg.updated(task=task) if now.val else None
 
 
-def corpus(cfg: Any, tokenizer: Tokenizer) -> Mixture:
+def corpus(cfg: Any, tokenizer: Tokenizer) -> Any:
     """`cfg.data`, read and split as the pretraining run of `cfg.init_from` did it."""
     run = run_of(cfg.init_from)
     assert run
@@ -117,11 +118,6 @@ def corpus(cfg: Any, tokenizer: Tokenizer) -> Mixture:
     settings = SourceSettings(data=cfg.data).updated(**run.settings | own)
     # Any length passes: rows of ids must fit into it, and text must fill it.
     return open_corpus(settings.updated(seq_len=2**31 if are_ids(settings) else 1), tokenizer)
-
-
-def parts(cfg: Any, tokenizer: Tokenizer) -> list[Any]:
-    """What the pretraining run held out of each source: windows of text, or a selection of rows of ids."""
-    return list(corpus(cfg, tokenizer).val.values())
 
 
 def _training_share(cfg: Any, run: TrainedBy) -> str | None:
@@ -141,13 +137,13 @@ def _training_share(cfg: Any, run: TrainedBy) -> str | None:
             is_same = corpus(cfg, hf.find(cfg.init_from).tokenizer).fingerprint == run.meta["data_fingerprint"]
             return "all" if is_same else None
         if not run.settings["val_data"] and (path := run.folder / "held-out.jsonl").exists():
-            held = {files.json_line(row.value) for row in records.read_rows(path)}
+            held = {files.json_line(row.value) for row in read_rows(path)}
             held.difference_update(files.json_line(row.value) for row in rows_for(cfg, cfg.data, "test"))
             return None if held else "all"
     return None
 
 
-def files_of(names: Any, settings: dict[str, Any], split: finding.Split) -> set[Path]:
+def files_of(names: Any, settings: Json, split: finding.Split) -> set[Path]:
     """The files of one split, among those that still exist."""
     raw, tokens = sort_names([] if callable(names) else finding.as_list(names))
     found = [file for path in tokens for file in shards(path, "val" if split == "validation" else "train") or [path]]
@@ -165,12 +161,12 @@ def _count_among(given: set[Path], known: set[Path]) -> int:
     return len(given & known) + sum(any(filecmp.cmp(path, one, shallow=False) for one in ones) for path, ones in others)
 
 
-def first_row(cfg: Any) -> records.Row | None:
+def first_row(cfg: Any) -> Row | None:
     """The first readable row of `cfg.data`, unless that is text or tokens."""
-    tables = [path for path in files_of(cfg.data, vars(cfg), "test") if finding.suffix(path) in finding.TABLES]
-    if not (tables or callable(cfg.data)):
+    table = min(filter(finding.is_table, files_of(cfg.data, vars(cfg), "test")), default=None)
+    if not (table or callable(cfg.data)):
         return None
-    rows = rows_for(cfg, str(min(tables)) if tables else cfg.data, "test")
+    rows = rows_for(cfg, str(table) if table else cfg.data, "test")
     return next((row for row in rows if not isinstance(row.value, UserError)), None)
 
 
@@ -181,7 +177,7 @@ def with_run_fields(cfg: Any) -> Any:
     if not names or cfg.prompt_field or cfg.messages_field:
         return cfg
     first = first_row(cfg.updated(**names))
-    fields = lowered(first.value) if first and isinstance(first.value, dict) else {}
+    fields = first.lowered() if first else {}
     return cfg.updated(**{name: one for name, one in names.items() if one.lower() in fields})
 
 
@@ -189,9 +185,9 @@ def base_of(init_from: str) -> str:
     """The name of the model that this one was tuned from."""
     run = run_of(init_from)
     if run and (name := run.settings["init_from"]):
-        check_base(run, hf.find(name, t5=None), f"--compare={name} compares with it as it is now")
+        check_base(run, hf.find(name), f"--compare={name} compares with it as it is now")
         return name
-    if not (adapter := hf.find(init_from, t5=None).adapter):
+    if not (adapter := hf.find(init_from).adapter):
         raise UserError(f"{init_from} records no model that it was tuned from. Name one, as in --compare=out/base")
     return adapter.base_name
 

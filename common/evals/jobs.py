@@ -13,7 +13,7 @@ from common.console import UserError, notice
 from common.evals import questions
 from common.evals.report import Report
 from common.inference.tools import CallFormat
-from common.tables.records import Row
+from common.tables.rows import Row
 
 _MAX_LABELS, _MAX_NUMBERS, _MAX_LABEL_WORDS = 100, 11, 5
 _CONFUSIONS = 5  # that are listed

@@ -6,11 +6,11 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from common.chat.conversations import PROMPTS, RESPONSES, TURNS, lowered
+from common.chat.conversations import PROMPTS, RESPONSES, TURNS
 from common.chat.turns import listed
 from common.console import UserError
 from common.finding import valid_text
-from common.tables.records import Row
+from common.tables.rows import Row
 
 # Other ways to write a number, each with its plain form. They are applied in this order.
 _SPELLINGS = {
@@ -33,7 +33,7 @@ class Question(NamedTuple):
 
 def detect(row: Row, text_field: str) -> str:
     """The task that a row's fields suggest."""
-    fields = lowered(row.fields()) if not isinstance(row.value, str | list) else {}
+    fields = row.lowered()
     if isinstance(row.value, str) or text_field.lower() in fields:
         return "text"
     if fields.keys() & {"choices", "sol1", "endings"}:
@@ -49,7 +49,7 @@ def detect(row: Row, text_field: str) -> str:
 
 
 def _text(row: Row, *names: str) -> str:
-    fields = lowered(row.fields())
+    fields = row.lowered()
     value = next((fields[name] for name in names if name in fields), None)
     if not isinstance(value, str | int | float) or not str(value).strip():
         raise row.error(f"expected text in {' or '.join(names)}")
@@ -73,7 +73,7 @@ def _options(row: Row, options: Any, name: str) -> list[str]:
 
 def choice(row: Row) -> Question:
     """A question from the fields query, choices and gold, or from ARC's, PIQA's or HellaSwag's own fields."""
-    fields = lowered(row.fields())
+    fields = row.lowered()
     if "endings" in fields:
         return _hellaswag(row, fields)
     options: Any = [fields.get("sol1"), fields.get("sol2")] if "sol1" in fields else fields.get("choices")
@@ -113,7 +113,7 @@ def _hellaswag(row: Row, fields: dict[str, Any]) -> Question:
 
 def last_word(row: Row) -> Question:
     """A question from the fields context and continuation, or from a text whose last word is asked for."""
-    if "continuation" in lowered(row.fields()):
+    if "continuation" in row.lowered():
         return Question(_text(row, "context"), [_text(row, "continuation").lstrip(" ")])
     context, _, word = _text(row, "text").rpartition(" ")
     return Question(context, [word])

@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from common.console import excerpt
+from common.evals.comparison import markdown
+from common.files import Json
 
 _SHOWN_ROWS, _COLUMN = 5, 48
 _LEGEND = """± is one standard error. A difference of less than two of them may be chance.
@@ -19,8 +21,8 @@ Where all rows agree, its error is the one that a single dissenting row would gi
 
 @dataclass
 class Report:
-    scores: dict[str, Any]
-    rows: list[dict[str, Any]] = field(default_factory=list)
+    scores: Json
+    rows: list[Json] = field(default_factory=list)
     terms: dict[str, np.ndarray] = field(default_factory=dict)  # for each score, a term for each row; it is their mean
     replies: list = field(default_factory=list)  # of a base to general prompts, from which drift is measured
     general: list[tuple[str, str, str]] = field(default_factory=list)  # prompts, with the base's answer and ours
@@ -65,13 +67,13 @@ def wilson(share: float, count: int, z: float = 1.96) -> list[float]:
 def table(sides: dict[str, Report], same_tokens: bool = True) -> str:
     """Markdown, of one model or of two. With two, the last column is the second's lead."""
     *others, last = sides.values()
-    rows = [["metric", *sides, *["difference"] * len(others)], ["---"] * (2 * len(sides))]
+    rows = [["metric", *sides, *["difference"] * len(others)]]
     for name, value in last.scores.items():
         is_shared = all(name in other.scores for other in others)
         if isinstance(value, float) and not name.endswith("_stderr") and is_shared:
             cells = [_cell(side.scores, name) for side in sides.values()]
             rows.append([name, *cells, *(_difference(last, other, name, same_tokens) for other in others)])
-    lines = [f"| {' | '.join(row)} |" for row in rows] + ["", _LEGEND]
+    lines = [markdown(rows), "", _LEGEND]
     for expected, written, count in last.scores.get("confusions", []):
         lines.append(f"{[*sides][-1]}: {count:,} x {excerpt(written)} in place of {excerpt(expected)}")
     return "\n".join(lines)
@@ -89,7 +91,7 @@ def _difference(tuned: Report, base: Report, name: str, same_tokens: bool) -> st
     return f"{tuned.scores[name] - base.scores[name]:+.3f}" + (f" ± {error:.3f}" if error else "")
 
 
-def _cell(scores: dict[str, Any], name: str) -> str:
+def _cell(scores: Json, name: str) -> str:
     if interval := scores.get(f"{name}_interval"):
         return f"{scores[name]:.3f} ({interval[0]:.2f} to {interval[1]:.2f}, of {scores[f'{name}_count']:,})"
     error = scores.get(f"{name}_stderr")

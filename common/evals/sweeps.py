@@ -4,17 +4,17 @@ import csv
 import math
 import re
 import statistics
-import sys
 from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from common import files, manifest
 from common.console import UserError, say
 from common.edits.trees import Tree
 from common.evals import comparison
 from common.evals.comparison import COSTS, Curves, as_text, finals, new_figure
+from common.files import Json
 
 Grid = dict[str, list[str]]  # the values of each varied setting, as they were typed
 FINISHED, DIVERGED, FAILED = "finished", "diverged", "failed"
@@ -43,7 +43,7 @@ class Point(NamedTuple):
 
     def command(self, seed: int) -> list[str]:
         own = self.settings | {"seed": seed, "out_dir": self.folder(seed)}
-        return [sys.executable, *self.tree.arguments, *(f"--{name}={value}" for name, value in own.items())]
+        return [*self.tree.command, *(f"--{name}={value}" for name, value in own.items())]
 
     def status(self, seed: int) -> str:
         """A run has also diverged if it ends worse than a guess among all tokens."""
@@ -57,10 +57,6 @@ class Point(NamedTuple):
     def last_words(self, seed: int) -> str:
         said = self.log(seed).read_text(encoding="utf-8", errors="replace") if self.log(seed).exists() else ""
         return said.strip().rpartition("\n")[2]
-
-    def is_done(self, seed: int) -> bool:
-        """A failed run is tried again, since the cause may have passed."""
-        return self.status(seed) != FAILED
 
     def runs(self, seeds: range) -> list[Curves]:
         return [comparison.read_run(str(self.folder(seed))) for seed in seeds if self.status(seed) == FINISHED]
@@ -116,9 +112,7 @@ def _edges(best: Point, grid: Grid) -> list[str]:
     return [name for name in ends if float(best.settings[name]) in ends[name]]
 
 
-def report(
-    sides: list[list[Point]], best: list[Point], seeds: range, metric: str, grid: Grid, out_dir: Path
-) -> dict[str, Any]:
+def report(sides: list[list[Point]], best: list[Point], seeds: range, metric: str, grid: Grid, out_dir: Path) -> Json:
     points = [point for side in sides for point in side]
     groups = [point.runs(seeds) for point in points]
     counts = [Counter(map(point.status, seeds)) for point in points]
@@ -189,9 +183,9 @@ def write_csv(path: Path, points: list[Point], seeds: range, metric: str, grid_s
         writer.writerows(rows)
 
 
-def verdict(edit: Point, base: Point, seeds: range, metric: str) -> dict[str, Any]:
+def verdict(edit: Point, base: Point, seeds: range, metric: str) -> Json:
     ours, theirs = edit.runs(seeds), base.runs(seeds)
-    result: dict[str, Any] = {"verdict": "unclear", "base_best": base.settings, "seeds": list(seeds)}
+    result: Json = {"verdict": "unclear", "base_best": base.settings, "seeds": list(seeds)}
     say(f"\n{edit.name} against {base.name}, on seeds {seeds[0]} to {seeds[-1]}:")
     if min(len(ours), len(theirs)) < len(seeds):  # leaving out the bad runs would flatter their side
         if len(theirs) == len(seeds) and DIVERGED in map(edit.status, seeds):

@@ -12,32 +12,30 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from common.batching import Shifted, stack
 from common.chat import chat, conversations
-from common.chat.conversations import FieldSettings, lowered
+from common.chat.conversations import Conversation, FieldSettings
 from common.chat.examples import Examples, ExampleSettings, Pairs, Tally
 from common.chat.splitting import key_of
 from common.console import UserError, counted, notice, progress
 from common.evals import held_out, jobs, questions
 from common.evals.report import Report
 from common.inference import bulk, translation
-from common.inference.answers import Answerer, add_gallery, asking
+from common.inference.answers import Answerer, add_gallery
 from common.inference.text_pairs import read_pairs
 from common.parallel import World
 from common.rl import rewards
 from common.settings import SourceSettings
 from common.sources import are_ids, open_sources
 from common.tables import id_rows
-from common.tables.records import Row
-from common.tables.rows import name_of, rows_for
+from common.tables.rows import Row, name_of, rows_for
 from common.tokenizer import Tokenizer
-from dataset import Windows, opened
+from dataset import Windows
 from model import IGNORE, nll
-from model_t5 import T5
 
 BATCH_TOKENS = 2048
 _PROMPT_TOKENS = 32  # of a text, that a model is to continue
 _CHUNK = 256  # sequences that are sorted by length together
-_Sequence = tuple[np.ndarray, np.ndarray]  # inputs, and their targets with IGNORE where nothing is scored
 # Settings that change a score, with the tasks that can honour them.
 _TASKS_OF = {
     **dict.fromkeys(["system", "chat_template", "template_args"], ["chat", "exact", "preference"]),
@@ -64,7 +62,7 @@ def choose(cfg: Any, model: Any) -> str:
     """The task that the settings, the model or the first row ask for."""
     task = cfg.task
     if task == "auto":
-        if isinstance(model, T5):
+        if model.config.has_encoder:
             task = "bleu"
         elif cfg.metrics:
             task = "exact"
@@ -75,7 +73,7 @@ def choose(cfg: Any, model: Any) -> str:
         else:
             first = held_out.first_row(cfg)
             task = questions.detect(first, cfg.text_field) if first else "text"
-    if isinstance(model, T5) != (task == "bleu") or (cfg.num_beams > 1 and task != "bleu"):
+    if model.config.has_encoder != (task == "bleu") or (cfg.num_beams > 1 and task != "bleu"):
         raise UserError("a T5 is scored by task=bleu, and only a T5 takes that task and num_beams")
     for name, able in _TASKS_OF.items():
         if getattr(cfg, name) and task not in able:
@@ -83,7 +81,7 @@ def choose(cfg: Any, model: Any) -> str:
     return task
 
 
-def _sequence(ids: np.ndarray, weights: np.ndarray) -> _Sequence:
+def _sequence(ids: np.ndarray, weights: np.ndarray) -> Shifted:
     return ids[:-1], np.where(weights[1:] > 0, ids[1:].astype(np.int64), IGNORE)
 
 
@@ -115,7 +113,7 @@ class Evaluation:
         if callable(cfg.data):
             raise UserError(f"the rows of {name_of(cfg.data)} are no conversations or questions. Text must be in files")
         if self.scores["data"] == held_out.HELD_OUT:
-            spans = [span for part in held_out.parts(cfg, self.tokenizer) for span in part.spans]
+            spans = [span for part in held_out.corpus(cfg, self.tokenizer).val.values() for span in part.spans]
         else:
             settings = SourceSettings(data=cfg.data, val_fraction=0).updated(**cfg.values())
             (source,), _ = open_sources(settings, self.tokenizer, "test")
@@ -128,9 +126,7 @@ class Evaluation:
 
     def text(self) -> None:
         seq_len = self.cfg.seq_len or min(self.seq_len, 2048)
-        windows = self._windows(seq_len)
-        rows = (opened(row, self.tokenizer) for index in range(len(windows)) for row in windows.read([index]))
-        found = self._losses(((row[:-1], row[1:]) for row in rows), len(windows), "window")
+        found = self._losses(self._windows(seq_len), "window")
         self.scores["seq_len"] = seq_len
         if size := sum(found.size):
             self.report.mean("bpb", np.array(found.text_nats) / math.log(2), found.size)
@@ -140,21 +136,19 @@ class Evaluation:
         """`accuracy` is the fraction of labels predicted right, and `row_accuracy` that of rows without a mistake."""
         cfg = self.cfg
         if self.scores["data"] == held_out.HELD_OUT:
-            (held,) = held_out.parts(cfg, self.tokenizer)
-            table, indices = held.table, held.indices[: cfg.limit]
+            (held,) = held_out.corpus(cfg, self.tokenizer).val.values()
+            table = held.part(slice(cfg.limit))
         else:
-            table = id_rows.read(cfg, cfg.data, "test", self.tokenizer.size, self.seq_len, cfg.limit)
-            indices = range(len(table))
-            notice(table.report())
-        places = (slice(*table.ends[index : index + 2]) for index in indices)
-        found = self._losses(((table.inputs[one], table.targets[one]) for one in places), len(indices), "row")
+            table = id_rows.Table(cfg, cfg.data, "test", self.tokenizer.size, self.seq_len)
+            notice(table.report)
+        found = self._losses(table, "row")
         self.report.mean("accuracy", found.hits, found.tokens)
         self.report.mean("row_accuracy", np.equal(found.hits, found.tokens))
-        self.scores["rows"] = len(indices)
+        self.scores["rows"] = len(table)
 
-    def _losses(self, sequences: Iterable[_Sequence], count: int, unit: str) -> Any:
+    def _losses(self, rows: Windows | id_rows.Table, unit: str) -> Any:
         """Report the loss of each sequence, and of all. Returns a `_Scored` whose fields are columns."""
-        scored = self._score(sequences, count)
+        scored = self._score((rows.shifted([index])[0] for index in range(len(rows))), len(rows))
         for number, one in enumerate(scored if self.shows_rows else [], start=1):
             self.report.add(f"{unit} {number}", one.prompt, one.expected, one.likeliest, one.nats / one.tokens)
         found: Any = _Scored._make(zip(*scored, strict=True))
@@ -234,10 +228,9 @@ class Evaluation:
         """Each row with its question, and the score of each option after the prompt."""
         asked, sequences, tally = [], [], Tally()
         for row in self._rows():
-            fields = lowered(row.value) if isinstance(row.value, dict) else {}
-            if self.cfg.image_field != "" and (fields.get("image") or fields.get("images")):
-                raise row.error("only task=exact and task=chat show pictures. --image_field= leaves them out")
             with tally.reading(self.cfg.skip_bad_rows):
+                if self.cfg.image_field != "" and any(map(row.lowered().get, ("image", "images"))):
+                    raise row.error("only task=exact and task=chat show pictures. --image_field= leaves them out")
                 question = parse(row)
                 sequences += [self._continued(question.prompt, one, row, tally) for one in question.options]
                 asked.append((row, question))
@@ -245,7 +238,7 @@ class Evaluation:
         scored = iter(self._score(sequences, len(sequences)))
         return ((row, question, [next(scored) for _ in question.options]) for row, question in asked)
 
-    def _continued(self, context: str, option: str, row: Row, tally: Tally) -> _Sequence:
+    def _continued(self, context: str, option: str, row: Row, tally: Tally) -> Shifted:
         """A context with an option after it. As in lm-evaluation-harness, a long one loses its start."""
         tokenizer = self.tokenizer
         prefix = tokenizer.prefix if context.strip() else tokenizer.prefix or [tokenizer.eos_id]
@@ -281,13 +274,10 @@ class Evaluation:
         for row in rows:
             with tally.reading(cfg.skip_bad_rows):
                 question = self._question(row, needs_answers)
-                with row.named_in_errors():
-                    ids = lm.encode(question.conversation)
-                    if not is_bare:
-                        ids = lm.encode(asking(f"Question: {question.conversation.messages[-1]['content']}\nAnswer:"))
-                if len(ids) > self.model.config.seq_len:
-                    tally.note(f"truncated to the context of {self.model.config.seq_len} tokens", row.where)
-                prompts.append(ids)
+                conversation, last = question.conversation, question.conversation.messages[-1]
+                if not is_bare:
+                    conversation = Conversation([last | {"content": f"Question: {last['content']}\nAnswer:"}])
+                prompts.append(lm.encode_row(row, conversation, tally))
                 asked.append(question)
         if trained := self._trained_among(range(len(asked)), [[key_of(one.conversation.messages)] for one in asked]):
             kept = [number for number in range(len(asked)) if number not in trained]
@@ -352,8 +342,7 @@ class Evaluation:
         if cfg.metric:  # a reward gets the thinking too, as it does in training
             texts = list(map(questions.after_thinking, texts))
         mine = prompts if world.is_main else []
-        functions = rewards.by_name(cfg.metrics).values()
-        parts = [rewards.call(function, "metric", mine, texts, columns, world) for function in functions]
+        parts = list(rewards.score(cfg.metrics, "metric", mine, texts, columns, world).values())
         weights = rewards.weights_of(cfg.metrics, None if cfg.metric else cfg.reward_weights)
         scores = np.dot(weights, world.broadcast(parts))
         self.report.mean("metric", scores)
@@ -394,9 +383,9 @@ class Evaluation:
     def _in_order(self, indices: Any, work: Any) -> list:
         """A result for each of the numbers from 0 in `indices`. Processes share the work, and all get the results."""
         mine = indices[self.world.rank :: self.world.size]
-        return [result for _, result in sorted(self.world.gather(list(zip(mine, work(mine), strict=True))))]
+        return self.world.in_order(mine, work(mine))
 
-    def _score(self, sequences: Iterable[_Sequence], count: int, decoder: Any = None) -> list[_Scored]:
+    def _score(self, sequences: Iterable[Shifted], count: int, decoder: Any = None) -> list[_Scored]:
         """Every likelihood comes from here. Rows are padded on the right, where no token sees it."""
         sequences, results = iter(progress("scoring", count, iterable=sequences)), []
 
@@ -404,8 +393,8 @@ class Evaluation:
             while waiting:
                 size = self.cfg.micro_batch_size or max(1, BATCH_TOKENS // len(chunk[waiting[0]][0]))
                 batch, waiting = [chunk[index] for index in waiting[:size]], waiting[size:]
-                inputs, targets = (self.world.to_device(translation.padded(side)) for side in zip(*batch, strict=True))
-                values, _ = self.model(inputs.clamp(min=0), targets, measure=self._nll_and_likeliest)  # (B, T, 2)
+                inputs, targets, *_ = stack(batch, self.world.device)
+                values, _ = self.model(inputs, targets, measure=self._nll_and_likeliest)  # (B, T, 2)
                 for (ids, labels), row in zip(batch, values.cpu().double().numpy(), strict=True):
                     yield self._summed(ids, labels, row, decoder or self.tokenizer)
 

@@ -3,7 +3,7 @@
 import os
 import re
 
-from common.chat import chat, default_system
+from common.chat import chat, template
 from common.chat.conversations import Conversation, user_turn
 from common.tokenizer import Tokenizer
 
@@ -40,10 +40,8 @@ def options(tokenizer: Tokenizer) -> list[str]:
     return [] if is_same else ["--reasoning", "off"]
 
 
-def templates(tokenizer: Tokenizer, default: str) -> list[dict[str, str]]:
+def templates(tokenizer: Tokenizer) -> list[dict[str, str]]:
     """Every named template. Each sets the tokens that llama.cpp would leave out, or fill with another."""
-    entry = tokenizer.config.get("chat_template")
-    named = {one["name"]: one["template"] for one in entry} if isinstance(entry, list) else {}
     roles = ["pad_token", "unk_token"]
     if not tokenizer.named_token("bos_token"):
         roles.append("bos_token")
@@ -51,9 +49,12 @@ def templates(tokenizer: Tokenizer, default: str) -> list[dict[str, str]]:
     def completed(source: str) -> str:
         used = (role for role in roles if role in source)
         tokens = "".join(f"{{%- set {role} = {tokenizer.named_token(role) or ''!r} %}}\n" for role in used)
-        return tokens + default_system.written(source, tokenizer.system)
+        return tokens + source
 
-    return [{"name": name, "template": completed(source)} for name, source in (named | {"default": default}).items()]
+    return [
+        {"name": name, "template": completed(source)}
+        for name, source in template.with_default_system(tokenizer).items()
+    ]
 
 
 def model_name(stem: str) -> str:

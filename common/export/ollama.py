@@ -8,7 +8,6 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 
 from common.chat import chat
@@ -69,7 +68,7 @@ _PLAIN = (
 )
 
 
-def modelfile(source: str, tokenizer: Tokenizer, context: int, sampling: Mapping[str, float] | None = None) -> str:
+def modelfile(source: str, tokenizer: Tokenizer, context: int, sampling: dict[str, float]) -> str:
     """`source` is a GGUF file, or a model's folder."""
     lines = [_line("FROM", source), f"PARAMETER num_ctx {min(context, 4096)}\n"]
     lines += [_line("PARAMETER stop", tokenizer.decode([id])) for id in sorted(tokenizer.stop_ids)]
@@ -81,7 +80,7 @@ def modelfile(source: str, tokenizer: Tokenizer, context: int, sampling: Mapping
         notice(f"warning: the Modelfile has no TEMPLATE, so Ollama will guess one: {error}")
     if tokenizer.system and _can_quote(tokenizer.system):  # the template has it too, for prompts without any
         lines.append(f'SYSTEM """{tokenizer.system}"""\n')
-    sampling = {"repetition_penalty": 1.0, **(sampling or {})}  # Ollama's own penalty would change even a greedy answer
+    sampling = {"repetition_penalty": 1.0} | sampling  # Ollama's own penalty would change even a greedy answer
     lines += [f"PARAMETER {_PARAMETERS.get(name, name)} {value}\n" for name, value in sampling.items()]
     return "".join(lines)
 

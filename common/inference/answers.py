@@ -1,46 +1,43 @@
 """Opening a model of any kind, and having it answer prompts. generate.py, eval.py and flatlm.load share this."""
 
-import math
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from common import devices, hf, model_check
 from common.chat.chat import Chat, of_model
 from common.chat.conversations import Conversation, FieldSettings, parse_prompt, user_turn
+from common.chat.examples import Tally
 from common.chat.images import Gallery, VisionSettings, with_vision
 from common.chat.template import TemplateSettings
 from common.console import UserError, notice, progress
 from common.finding import valid_text
 from common.inference import translation
-from common.inference.tools import ToolSettings, ToolUse
+from common.inference.tools import Episode, ToolSettings, ToolUse
 from common.parallel import World
 from common.sampling import complete, encode_prompt
 from common.settings import DeviceSettings, QuantizeSettings
-from common.tables.records import Row
+from common.tables.rows import Row
 from common.tokenizer import Tokenizer
-from model_t5 import T5
 
 MAX_BATCH_TOKENS = 2**15  # of prompts and completions, padding included: long prompts go in smaller batches
 
 
-@dataclass(kw_only=True)
+@dataclass
 class ModelSettings(
     DeviceSettings, translation.BeamSettings, VisionSettings, ToolSettings, TemplateSettings, QuantizeSettings
 ):
     init_from: str = "out/small"  # a model folder, run folder, adapter or hub id
 
 
-@dataclass(kw_only=True)
+@dataclass
 class PromptSettings(translation.BeamSettings):
     batch_size: int = 64  # how many prompts to complete at once, at most
     seed: int | None = None  # the same seed gives the same samples; None: new ones each time
     raw: bool = False  # do not apply the chat template to the prompt
-
-    LIMITS: ClassVar[dict] = {"batch_size": (1, math.inf), "seed": (0, 2**63 - 1)}
 
 
 class Answer(NamedTuple):
@@ -52,7 +49,7 @@ class Answer(NamedTuple):
 
 def open_model(name: str, cfg: ModelSettings, world: World) -> tuple[Any, Tokenizer]:
     if world.dtype != torch.float32 and cfg.dtype == "auto":
-        stored = hf.find(name, t5=None)
+        stored = hf.find(name)
         if not stored.adapter and (least := stored.least_dtype()):
             world.dtype = torch.float32 if world.device.type == "cpu" else least
         world.suit(stored.config, cfg.dtype)
@@ -70,7 +67,7 @@ class Answerer:
         tokenizer: Tokenizer,
         world: World,
         cfg: ModelSettings,
-        batch_size: int = 64,
+        batch_size: int,
         seed: int | None = 0,
         raw: bool = False,
     ) -> None:
@@ -84,7 +81,7 @@ class Answerer:
                 reason = "raw=True turns the template off" if raw else "it was not trained to chat. Run sft.py on it"
                 reason = "it is a T5" if model.config.has_encoder else reason
                 raise UserError(f"{tokenizer.name} takes no --{name}: {reason}")
-        if cfg.num_beams > 1 and not isinstance(model, T5):
+        if cfg.num_beams > 1 and not model.config.has_encoder:
             raise UserError(f"num_beams is for a T5, and {tokenizer.name} is a decoder")
         if cfg.num_beams > 1 and cfg.temperature and cfg.given & {"temperature", "top_k", "top_p"}:
             raise UserError("beam search does not sample: give num_beams, or temperature, top_k and top_p")
@@ -99,9 +96,16 @@ class Answerer:
         if any("images" in turn for turn in conversation.messages):
             raise UserError("this model reads no pictures")
         texts = [turn["content"] for turn in conversation.messages]
-        if isinstance(self.model, T5):
+        if self.model.config.has_encoder:
             return translation.encode_sources(["\n".join(texts)], self.tokenizer, sys.maxsize)[0]
         return encode_prompt(self.tokenizer, "".join(texts))
+
+    def encode_row(self, row: Row, conversation: Conversation, tally: Tally) -> list[int]:
+        with row.named_in_errors():
+            ids = self.encode(conversation)
+        if len(ids) > self.model.config.seq_len:
+            tally.note(f"truncated to the context of {self.model.config.seq_len} tokens", row.where)
+        return ids
 
     def see_pictures(self) -> None:
         """Give the model the features of the pictures in all prompts that were encoded so far."""
@@ -132,16 +136,13 @@ class Answerer:
 
     def _write(self, prompts: list[list[int]]) -> list[Answer]:
         context = self.model.config.seq_len
-        turns: list[list[dict]] = [[] for _ in prompts]
         if self.tool_use:
             results = self.tool_use.complete(self.model, prompts, self.cfg, self.generator, 1, context)
-            completions = [completion for completion, _ in results]
-            turns = [episode.turns for _, episode in results]
         else:
-            write = translation.complete_sources if isinstance(self.model, T5) else complete
-            completions = write(self.model, self.tokenizer, prompts, self.cfg, self.generator)
-        together = zip(prompts, completions, turns, strict=True)
-        return [Answer(one.text, one.stopped, len(ids) > context, added) for ids, one, added in together]
+            write = translation.complete_sources if self.model.config.has_encoder else complete
+            results = [(one, Episode()) for one in write(self.model, self.tokenizer, prompts, self.cfg, self.generator)]
+        together = zip(prompts, results, strict=True)
+        return [Answer(one.text, one.stopped, len(ids) > context, episode.turns) for ids, (one, episode) in together]
 
     def texts(self, conversations: Iterable[Conversation]) -> list[str]:
         """Just the answers' texts. Those cannot show what was cut, so it is counted aloud."""
@@ -155,7 +156,7 @@ class Answerer:
         if count := sum(answer.truncated for answer in answers):
             notice(f"prompts truncated to the context of {self.model.config.seq_len} tokens: {count:,}")
         count = sum(not answer.stopped for answer in answers)
-        if count and (self.chat or isinstance(self.model, T5)):  # plain text has no end to reach
+        if count and (self.chat or self.model.config.has_encoder):  # plain text has no end to reach
             notice(f"replies cut off at max_new_tokens={self.cfg.max_new_tokens}: {count:,}")
 
 

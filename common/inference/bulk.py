@@ -7,31 +7,29 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, ClassVar
-
-from filelock import FileLock, Timeout
+from typing import IO, Any
 
 from common import files, finding, manifest
 from common.batching import stable_hash
 from common.chat import conversations
-from common.chat.conversations import PROMPTS, TURNS, Conversation, FieldSettings, lowered
+from common.chat.conversations import PROMPTS, TURNS, Conversation, FieldSettings
 from common.chat.examples import Tally
 from common.console import UserError, notice, printable, progress
+from common.files import Json
 from common.inference.answers import Answer, Answerer, ModelSettings
 from common.inference.translation import BeamSettings
 from common.settings import FileSettings
-from common.tables.records import Row
-from common.tables.rows import RowSource, name_of, rows_for
+from common.tables.rows import Row, RowSource, name_of, rows_for
 
 
-@dataclass(kw_only=True)
+@dataclass
 class RowsSettings(ModelSettings, FieldSettings, FileSettings):
     """What generate.py and eval.py share."""
 
     data: RowSource = None
     out: str | None = None
 
-    TAKES_RECIPES: ClassVar = True  # for their tools and rewards
+    TAKES_RECIPES = True  # for their tools and rewards
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,7 +55,7 @@ def prompt_rows(cfg: Any) -> Iterator[Row]:
     """The rows of tables or, where there are none, the lines of text files."""
     names = [] if callable(cfg.data) else finding.as_list(cfg.data)
     paths = finding.files_for(cfg, names, "test").files
-    if callable(cfg.data) or any(finding.suffix(path) in finding.TABLES for path in paths):
+    if callable(cfg.data) or any(map(finding.is_table, paths)):
         for row in rows_for(cfg, cfg.data, "test"):
             if isinstance(row.value, str | list):
                 row = row._replace(value={"prompt" if isinstance(row.value, str) else "messages": row.value})
@@ -73,7 +71,7 @@ def conversation_of(row: Row, cfg: FieldSettings, lm: Answerer) -> Conversation:
     """The row's conversation without its answer. If the row has no prompt field, `source` or `text` is the prompt."""
     if lm.chat:
         row = conversations.split_transcripts(row, cfg)
-    fields = lowered(row.fields())
+    fields = row.lowered()
     if not (cfg.prompt_field or cfg.messages_field or fields.keys() & {*PROMPTS, *TURNS}):
         cfg = cfg.updated(prompt_field="source" if "source" in fields else "text" if "text" in fields else None)
     return conversations.parse_prompt(row, cfg)
@@ -86,11 +84,7 @@ def answer_rows(cfg: Any, lm: Answerer) -> None:
     for row in _rows(cfg):
         ids = None
         with tally.reading(cfg.skip_bad_rows):
-            conversation = conversation_of(row, cfg, lm)
-            with row.named_in_errors():
-                ids = lm.encode(conversation)
-            if len(ids) > lm.model.config.seq_len:
-                tally.note(f"truncated to the context of {lm.model.config.seq_len} tokens", row.where)
+            ids = lm.encode_row(row, conversation_of(row, cfg, lm), tally)
         rows += [row] * cfg.num_samples
         prompts += [ids] * cfg.num_samples
     if not tally.rows_read:
@@ -138,16 +132,11 @@ def _appending(cfg: Any, lm: Answerer, rows: Sequence[Row]) -> Iterator[tuple[IO
     names += ["prompt_field", "messages_field", "system_field", "image_field", "max_turns"]
     made_with = {name: getattr(cfg, name) for name in names}
     made_with |= {"the model's fingerprint": lm.model.source.fingerprint, "system": lm.tokenizer.system}
-    made_with["tools"] = lm.tool_use and lm.tool_use.toolbox.schemas
+    made_with["tools"] = lm.tool_use and lm.tool_use.schemas
 
     out = Path(cfg.out).expanduser()
     record = out.with_name(f".{out.name}.flatlm.json")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(record.with_suffix(".lock")).acquire(timeout=2)
-    except Timeout:
-        raise UserError(f"another command is writing {out}") from None
-    with lock:
+    with files.lock(record.with_suffix(".lock"), f"another command is writing {out}"):
         outputs = manifest.Manifest(out.parent, "answers")
         if not outputs.owns(out):
             outputs.reserve([out])
@@ -158,7 +147,7 @@ def _appending(cfg: Any, lm: Answerer, rows: Sequence[Row]) -> Iterator[tuple[IO
             yield file, done
 
 
-def _count_done(out: Path, rows: Sequence[Row], before: dict[str, Any], now: dict[str, Any]) -> int:
+def _count_done(out: Path, rows: Sequence[Row], before: Json, now: Json) -> int:
     """Each line must belong to its row. Half a line, which a kill may leave, is cut off."""
     advice = f"Delete {out.name}, or choose another out"
     for name, value in now.items():

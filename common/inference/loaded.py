@@ -14,7 +14,7 @@ from common.inference.answers import Answerer, ModelSettings, PromptSettings, as
 from common.parallel import World
 
 
-@dataclass(kw_only=True)
+@dataclass
 class _Sampling(PromptSettings):
     system: str | None = None
 
@@ -40,8 +40,7 @@ class Loaded:
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         if prompts and all(isinstance(turn, dict) and "role" in turn for turn in prompts):  # one conversation
             prompts = [prompts]
-        tokenizer = copy.copy(self.tokenizer)
-        tokenizer.config = dict(tokenizer.config)  # it holds the system prompt, which is only for this call
+        tokenizer = copy.copy(self.tokenizer)  # it holds the system prompt, which is only for this call
         cfg = self._cfg.updated(**vars(call))
         lm = Answerer(self.model, tokenizer, self._world, cfg, call.batch_size, call.seed, call.raw)
         # As in the scripts: cuDNN's attention would build a plan for each new shape, and so at every token.

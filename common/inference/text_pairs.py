@@ -1,6 +1,5 @@
 """Rows of a source and its target, for an encoder-decoder: read, split by source, and held as flat arrays."""
 
-import functools
 import hashlib
 import itertools
 import math
@@ -8,7 +7,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from tokenizers.processors import TemplateProcessing
@@ -16,27 +15,26 @@ from tokenizers.processors import TemplateProcessing
 from common import files, upgrade, vocabulary
 from common.batching import stable_hash
 from common.chat import conversations
-from common.chat.conversations import PROMPTS, RESPONSES, TURNS, FieldSettings, lowered
+from common.chat.conversations import PROMPTS, RESPONSES, TURNS, FieldSettings
 from common.chat.examples import Tally
-from common.chat.splitting import SplitSettings, split
+from common.chat.splitting import split
 from common.console import UserError, excerpt, progress
 from common.finding import Split
 from common.settings import CacheSettings, TokenizerSettings
-from common.tables.records import Row
-from common.tables.rows import RowSource, name_of, rows_for, validation_of
+from common.tables.rows import Row, RowSettings, RowSource, name_of, rows_for, validation_of
 from common.tokenizer import Tokenizer
 
+Pairs = Iterator[tuple[str, str, str]]  # where each row stands, its source and its target
 
-@dataclass(kw_only=True)
-class PairSettings(CacheSettings, TokenizerSettings, FieldSettings, SplitSettings):
+
+@dataclass
+class PairSettings(CacheSettings, TokenizerSettings, FieldSettings, RowSettings):
     seq_len: int = 256  # the most tokens of a source, and of a target; only if you give it are longer ones cut
     vocab_size: int = 8192
 
-    LIMITS: ClassVar[dict] = {"seq_len": (2, math.inf)}
 
-
-def read_pairs(data: RowSource, cfg: Any, tally: Tally, split: Split = "train") -> Iterator[tuple[str, str, str]]:
-    """Where each row stands, its source and its target. Without a header, columns are called 1, 2 and so on."""
+def read_pairs(data: RowSource, cfg: Any, tally: Tally, split: Split) -> Pairs:
+    """Without a header, columns are called 1, 2 and so on."""
     given = [name.lower() for name in (cfg.prompt_field, cfg.response_field, cfg.messages_field) if name]
     names = set() if any(map(str.isdecimal, given)) else {*PROMPTS, *RESPONSES, *TURNS, "source", "target", *given}
     for row in rows_for(cfg, data, split, names):
@@ -49,7 +47,7 @@ def read_pairs(data: RowSource, cfg: Any, tally: Tally, split: Split = "train") 
 
 
 def _parse(row: Row, cfg: FieldSettings, tally: Tally) -> tuple[str, str]:
-    fields = lowered(row.value) if isinstance(row.value, dict) else {}
+    fields = row.lowered()
     prompt, response = (name and name.lower() for name in (cfg.prompt_field, cfg.response_field))
     if not prompt and "source" in fields and (other := [name for name in PROMPTS if fields.get(name)]):
         if "target" in fields:
@@ -103,15 +101,15 @@ class TextPairs:
         self._untrained = set(np.delete(keys, train).tolist())  # the sources' keys
         if cfg.split_by_prompt is False:
             self._untrained = upgrade.former_held_out_sources(keys, 0 if val_rows else cfg.val_fraction)
-        self.references: dict[str, list[str]] = {}
+        self.val: dict[str, list[str]] = {}  # each held-out source's targets
         for _, source, target in val_rows or self._rows(trained=False):
-            self.references.setdefault(source, []).append(target)
-        key = files.digest([digest.hexdigest(), self.references])
+            self.val.setdefault(source, []).append(target)
+        key = files.digest([digest.hexdigest(), self.val])
 
         # A BPE sees a sample of the training rows. An alphabet needs every row, or some could not be scored.
         every = 1 if cfg.tokenizer == "char" else math.ceil(characters / cfg.tokenizer_chars)
         texts = (text for _, *pair in itertools.islice(self._rows(trained=True), 0, None, every) for text in pair)
-        held_out = (source + "".join(targets) for source, targets in self.references.items() if cfg.tokenizer == "char")
+        held_out = (source + "".join(targets) for source, targets in self.val.items() if cfg.tokenizer == "char")
         self.tokenizer = tokenizer or _new_tokenizer(cfg, itertools.chain(texts, held_out), key)
         self.fingerprint = files.digest([key, self.tokenizer.fingerprint])
         self._encode()
@@ -124,25 +122,24 @@ class TextPairs:
         return [self.ids[start:end] for start, end in itertools.pairwise(self.ends[2 * index : 2 * index + 3])]
 
     def held_out_rows(self) -> Iterator[dict[str, str]]:
-        return ({"source": source, "target": one} for source, targets in self.references.items() for one in targets)
+        return ({"source": source, "target": one} for source, targets in self.val.items() for one in targets)
 
-    def _read(self, data: RowSource, tally: Tally, split: Split = "train") -> Iterator[tuple[str, str, str]]:
+    def _read(self, data: RowSource, tally: Tally, split: Split = "train") -> Pairs:
         pairs = read_pairs(data, self.cfg, tally, split)
         yield from progress("reading", None, iterable=pairs, unit=" rows")
 
-    def _rows(self, trained: bool) -> Iterator[tuple[str, str, str]]:
+    def _rows(self, trained: bool) -> Pairs:
         rows = self._read(self.cfg.data, Tally())
         return (row for row in rows if (stable_hash(row[1]) not in self._untrained) == trained)
 
     def _encode(self) -> None:
         ids, ends, limit = array("I"), array("q", [0]), self.cfg.seq_len
         size = 256 * limit  # in characters. The rest of a huge row is never tokenized
-        is_lost = functools.cache(self._is_lost)
         self.lost: Counter[str] = Counter()
         for where, *texts in self._rows(trained=True):
             with Row(where, texts).named_in_errors():
                 source, target = (self.tokenizer.encode(text[:size]) + [self.tokenizer.eos_id] for text in texts)
-            if lost := list(filter(is_lost, texts[0][:size] + texts[1][:size])):
+            if lost := self.tokenizer.lost(texts[0][:size] + texts[1][:size]):
                 self.tally.note("has characters that the tokenizer lacks or changes", where)
                 self.lost.update(lost)
             if max(len(source), len(target)) > limit or max(map(len, texts)) > size:
@@ -158,11 +155,6 @@ class TextPairs:
         self.longest = int(self.lengths.max(axis=0).sum())
         self.mean_tokens = float(self.lengths.sum(axis=1).mean())
 
-    def _is_lost(self, character: str) -> bool:
-        """T5's tokenizer has no braces, and turns a line break into a space. Those that flatlm trains lose nothing."""
-        tokenizer, text = self.tokenizer, f"a{character}a"
-        return tokenizer.kind is None and tokenizer.decode(tokenizer.encode(text)).strip() != text
-
     def report(self) -> str:
         lines = [self.tally.report(self.name, f"; {len(self.ids):,} training tokens")]
         if self.lost:
@@ -171,4 +163,4 @@ class TextPairs:
         lines += [f"  the first pair: {excerpt([self.tokenizer.decode(ids.tolist()) for ids in self[0]], 160)}"]
         if self.val_data:
             lines.append(self.val_tally.report(name_of(self.val_data)))
-        return "\n".join([*lines, f"{len(self):,} pairs to train on, {len(self.references):,} sources to validate on"])
+        return "\n".join([*lines, f"{len(self):,} pairs to train on, {len(self.val):,} sources to validate on"])

@@ -12,7 +12,7 @@ import typing
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -20,39 +20,20 @@ from common.chat.chat import Chat
 from common.chat.conversations import Conversation
 from common.chat.turns import Message
 from common.console import UserError, excerpt
+from common.files import Json
 from common.sampling import Completion, complete, stream_text
 from common.settings import BaseSettings
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 
 
-@dataclass(kw_only=True)
+@dataclass
 class ToolSettings(BaseSettings):
     tools: list[Callable[..., Any]] = field(default_factory=list)  # in a config: functions that the model may call
     max_turns: int = 4  # with tools: the most replies that the model writes to one prompt
 
-    LIMITS: ClassVar[dict] = {"max_turns": (1, 1000)}
 
-
-class Toolbox:
-    def __init__(self, functions: list[Callable[..., Any]]) -> None:
-        self.schemas = list(map(schema, functions))
-        self.functions = {function.__name__: function for function in functions}
-        if len(self.functions) < len(functions):
-            raise UserError("two of the tools have the same name, so the model cannot tell them apart")
-
-    def run(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
-        """The text that the model gets, and whether that reports an error."""
-        if name not in self.functions:
-            return f"Error: there is no tool named {name!r}. The tools are {', '.join(self.functions)}.", True
-        try:
-            result = self.functions[name](**arguments)
-            return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str), False
-        except (Exception, SystemExit) as error:
-            return f"Error: {type(error).__name__}: {error}", True
-
-
-def schema(function: Callable[..., Any]) -> dict[str, Any]:
+def schema(function: Callable[..., Any]) -> Json:
     """In OpenAI's layout, from the signature and from a docstring with an optional `Args:` section."""
     name = getattr(function, "__name__", "")
     if not name.isidentifier() or inspect.iscoroutinefunction(function):
@@ -76,7 +57,7 @@ def schema(function: Callable[..., Any]) -> dict[str, Any]:
     }
 
 
-def _json_type(hint: Any, where: str) -> dict[str, Any]:
+def _json_type(hint: Any, where: str) -> Json:
     origin, members = typing.get_origin(hint) or hint, typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
         options = [_json_type(member, where) for member in members if member is not types.NoneType]
@@ -96,7 +77,7 @@ ASKING: Message = {"role": "user", "content": "a"}
 
 class Call(NamedTuple):
     name: str
-    arguments: dict[str, Any]
+    arguments: Json
     problem: str | None = None  # why it could not be read
 
 
@@ -121,11 +102,11 @@ class CallFormat:
         text = text[len(os.path.commonprefix([text, written({"role": "assistant", "content": "a"})])) :]
         before, _, after = text.partition(_NAME)
         between = re.split("|".join([*_ARGUMENTS, *_ARGUMENTS.values()]), after)
-        self.opening, self.after_name = before.strip(), between[0]
+        self.opening = before.strip()
         if start := re.search(r'\[?\s*\{\s*"name":\s*"$', before):
             self.opening, self._read = before[: start.start()].strip(), self._read_object
         elif json.dumps(_ARGUMENTS) in after:
-            self.after_name, self._read = after.partition("{")[0], self._read_name_and_json
+            self._read = self._read_name_and_json
         elif len(between) == 5 and between[1] == between[3] and between[2].lstrip().startswith("</"):
             self.before_value, self.after_value = between[1], os.path.commonprefix([between[2], between[4]]).rstrip("<")
             self.before_key, self._read = between[2].removeprefix(self.after_value), self._read_tags
@@ -173,7 +154,7 @@ class CallFormat:
             raise ValueError(f"expected {self.closing} at its end")
         name = re.split(r"[^\w.-]", body)[0]
         key, value, end = map(re.escape, (self.before_key.strip(), self.before_value, self.after_value.rstrip()))
-        arguments: dict[str, Any] = dict(re.findall(rf"{key}(\w+){value}(.*?){end}", body, flags=re.DOTALL))
+        arguments: Json = dict(re.findall(rf"{key}(\w+){value}(.*?){end}", body, flags=re.DOTALL))
         for key, value in arguments.items():
             if self.schemas.get(name, {}).get(key, {}).get("type", "string") != "string":
                 with suppress(ValueError):  # Jinja writes Python's True and False
@@ -210,11 +191,27 @@ class ToolUse:
     def __init__(self, chat: Chat | None, cfg: ToolSettings) -> None:
         if not (chat and chat.has_roles):
             raise UserError("tools need a chat model. Run sft.py first, on conversations that call them")
-        self.chat, self.max_turns, self.toolbox = chat, cfg.max_turns, Toolbox(cfg.tools)
-        self.format = CallFormat(chat, self.toolbox.schemas)
+        self.chat, self.max_turns, self.schemas = chat, cfg.max_turns, list(map(schema, cfg.tools))
+        self.functions = {function.__name__: function for function in cfg.tools}
+        if len(self.functions) < len(cfg.tools):
+            raise UserError("two of the tools have the same name, so the model cannot tell them apart")
+        self.format = CallFormat(chat, self.schemas)
 
     def offered(self, conversation: Conversation) -> Conversation:
-        return conversation._replace(tools=self.toolbox.schemas)
+        return conversation._replace(tools=self.schemas)
+
+    def run(self, call: Call) -> tuple[str, bool]:
+        """The text that the model gets, and whether that reports an error."""
+        name, arguments, problem = call
+        if problem:
+            return problem, True
+        if name not in self.functions:
+            return f"Error: there is no tool named {name!r}. The tools are {', '.join(self.functions)}.", True
+        try:
+            result = self.functions[name](**arguments)
+            return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str), False
+        except (Exception, SystemExit) as error:
+            return f"Error: {type(error).__name__}: {error}", True
 
     def answer(self, reply: str) -> tuple[list[Message], int]:
         """Run a reply's calls. Returns the reply and their results as turns, and the number of errors."""
@@ -223,10 +220,7 @@ class ToolUse:
             return [{"role": "assistant", "content": reply}], 0
         turns, errors = [calling(calls, content)], 0
         for call, listed in zip(calls, turns[0]["tool_calls"], strict=True):
-            if call.problem:
-                text, has_failed = call.problem, True
-            else:
-                text, has_failed = self.toolbox.run(call.name, call.arguments)
+            text, has_failed = self.run(call)
             text = text.encode(errors="replace").decode()  # a file's name may hold half a character
             turns.append({"role": "tool", "name": call.name, "tool_call_id": listed["id"], "content": text})
             errors += has_failed

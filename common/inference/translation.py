@@ -3,51 +3,40 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from common import sharding
-from common.batching import Batch, micro_batches
-from common.console import missing, notice, progress
+from common.batching import Batch, micro_batches, padded, stack
+from common.console import library, notice, progress
 from common.finding import valid_text
 from common.parallel import World, evaluating
 from common.sampling import Completion, complete, next_logits, penalise
 from common.settings import SamplingSettings
 from common.tokenizer import Tokenizer
-from model import IGNORE
 from model_t5 import T5, SourceCache
 
 
-@dataclass(kw_only=True)
+@dataclass
 class BeamSettings(SamplingSettings):
     num_beams: int = 1  # for a T5: values above 1 use beam search instead of sampling
     length_penalty: float = 1.0  # beam search ranks by log-probability / length ** length_penalty
 
-    LIMITS: ClassVar[dict] = {"num_beams": (1, 256), "length_penalty": (-10, 10)}
 
-
-@dataclass(kw_only=True)
+@dataclass
 class BleuSettings(BeamSettings):
     # how BLEU splits text; auto: char for Chinese and Japanese, else 13a
     bleu_tokenize: Literal["auto", "char", "13a", "zh", "intl"] = "auto"
     temperature: float = 0.0
 
 
-def padded(rows: Sequence[Any]) -> Tensor:
-    return pad_sequence([torch.tensor(np.asarray(row, np.int64)) for row in rows], True, padding_value=IGNORE)
-
-
 def pair_batch(pairs: Sequence[Sequence[Any]], start_id: int, world: World) -> Batch:
-    """Sources and targets in padded rows. No pairs make a batch without targets, which keeps a process in step."""
-    sources, targets = map(padded, zip(*pairs or [([start_id], [IGNORE])], strict=True))
-    inputs = torch.cat([torch.full((len(targets), 1), start_id), targets[:, :-1].clamp(min=0)], dim=1)
-    weight = sum(len(target) for _, target in pairs)
-    tokens = sum(len(row) for pair in pairs for row in pair)
-    return Batch(world.to_device(inputs), world.to_device(targets), weight, tokens, sources=world.to_device(sources))
+    """Sources and targets in padded rows."""
+    batch = stack([([start_id, *target[:-1]], target) for _, target in pairs], world.device)
+    sources = padded([source for source, _ in pairs] or [[start_id]])
+    return batch._replace(sources=world.to_device(sources), tokens=sum(len(row) for pair in pairs for row in pair))
 
 
 def encode_sources(texts: Sequence[str], tokenizer: Tokenizer, limit: int, warn: bool = True) -> list[list[int]]:
@@ -116,17 +105,8 @@ def complete_sources(
     return [Completion(ids, decode(ids, skip_special_tokens=True).strip(), tokenizer.eos_id in ids) for ids in targets]
 
 
-def translate(*arguments: Any) -> list[str]:
-    """Just the texts of `complete_sources`."""
-    return [completion.text for completion in complete_sources(*arguments)]
-
-
 def load_bleu() -> Any:
-    try:
-        from sacrebleu.metrics import BLEU
-    except ImportError as error:
-        raise missing("bleu", "BLEU") from error
-    return BLEU
+    return library("sacrebleu", "bleu", "BLEU").BLEU
 
 
 def bleu(outputs: list[str], references: list[list[str]], tokenize: str) -> tuple[float, str]:

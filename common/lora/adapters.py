@@ -12,6 +12,7 @@ from torch import Tensor
 
 from common import files, tensors
 from common.console import UserError
+from common.files import Json
 from common.stored import ADAPTER_CONFIG
 from common.tensors import Readers
 
@@ -138,11 +139,11 @@ def _bare(path: str) -> tuple[str, ...]:
     return tuple(part for part in path.split(".") if part not in ("model", "language_model"))
 
 
-def spec_of(layers: dict[str, Layer], targets: list[str]) -> dict[str, Any]:
+def spec_of(layers: dict[str, Layer], targets: list[str]) -> Json:
     """What adapter_config.json says of these layers."""
     kinds = list(layers.values())
     usual = max(kinds, key=kinds.count)
-    spec: dict[str, Any] = {"peft_type": "LORA", "r": usual.rank, "lora_alpha": usual.alpha, "target_modules": targets}
+    spec: Json = {"peft_type": "LORA", "r": usual.rank, "lora_alpha": usual.alpha, "target_modules": targets}
     if others := {path: layer for path, layer in layers.items() if layer != usual}:
         spec["rank_pattern"] = {path: layer.rank for path, layer in others.items()}
         spec["alpha_pattern"] = {path: layer.alpha for path, layer in others.items()}

@@ -22,34 +22,27 @@ from model import MoE
 
 
 def blank(base: Stored, config: Any, cfg: LoraSettings, dtype: torch.dtype, tokens: Sequence[int] = ()) -> Any:
-    """A model with adapters, whose weights are still to be read. `dtype` is that of the matmuls."""
+    """A frozen model, whose weights are still to be read. With lora_rank it is for training.
+
+    `dtype` is that of the matmuls.
+    """
     with _without_matrices() if cfg.quantize else nullcontext():
         model = stand_in.blank(config)
-    attach(model, cfg, base.base_name, frozen_dtype(base, dtype), list(tokens), base.adapter)
-    if stand_in.is_edited(config):
+    if cfg.lora_rank or base.adapter:
+        attach(model, cfg, base.base_name, frozen_dtype(base, dtype), list(tokens), base.adapter)
+    else:
+        freeze_layers(model, frozen_dtype(base, dtype), {})
+    if cfg.lora_rank and stand_in.is_edited(config):
         from common.edits import fresh
 
         model.adapter.whole += [name for name in fresh.names(model, base) if name not in model.adapter.whole]
     ends = {model.embedding.weight, model.head.weight}
     for name, weight in model.named_parameters():
-        if name in model.adapter.whole and weight not in ends:
+        if cfg.lora_rank and name in model.adapter.whole and weight not in ends:
             weight.data = torch.empty_like(weight, dtype=torch.float32)
             weight.requires_grad_(True)  # an edit's new parameter would otherwise stay as random as it starts
     if cfg.quantize:
         _quantize(model, base)
-    return model
-
-
-def blank_for_use(stored: Stored, dtype: torch.dtype, in_4_bits: bool) -> Any:
-    """The same for sampling and scoring, with or without an adapter."""
-    with _without_matrices() if in_4_bits else nullcontext():
-        model = stand_in.blank(stored.config)
-    if stored.adapter:
-        attach(model, LoraSettings(), stored.base_name, dtype, [], stored.adapter)
-    else:
-        freeze_layers(model, dtype, {})
-    if in_4_bits:
-        _quantize(model, stored)
     return model
 
 

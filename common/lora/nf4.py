@@ -8,18 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.console import UserError, missing
+from common.console import UserError, library
 from common.tensors import Readers
 
 _STATE = ".quant_state.bitsandbytes__"
 
 
 def _library() -> Any:
-    try:
-        import bitsandbytes
-    except ImportError as error:
-        raise missing("nf4", "a model in 4 bits") from error
-    return bitsandbytes
+    return library("bitsandbytes", "nf4", "a model in 4 bits")
 
 
 class Packed:

@@ -5,7 +5,6 @@ import random
 from collections.abc import Iterator
 
 from common import files
-from common.cache import cached
 
 HELD_OUT = 1000
 
@@ -32,5 +31,5 @@ training_problems.validation = held_out_problems  # type: ignore[attr-defined]
 def worked_examples() -> str:
     """A file of the training problems with their answers, for pretraining."""
     text = "text\n" + "".join(f"{row['prompt']}{row['answer']}\n" for row in training_problems())
-    folder = cached(None, f"sums-{files.digest(text)}", lambda draft: (draft / "sums.csv").write_text(text))
+    folder = files.cached(None, f"sums-{files.digest(text)}", lambda draft: (draft / "sums.csv").write_text(text))
     return str(folder / "sums.csv")

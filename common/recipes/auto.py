@@ -28,7 +28,7 @@ def with_choices(cfg: Any, world: World) -> Any:
             "To count steps, paste the choices that it prints into a config of your own"
         )
     chosen = _chosen(cfg, world) if world.is_main else {}
-    cfg = cfg.updated(**(world.broadcast(chosen) if world.control else chosen))
+    cfg = cfg.updated(**world.broadcast(chosen))
     cfg.__post_init__()
     return cfg
 
@@ -84,7 +84,7 @@ def _measure_text(cfg: SourceSettings) -> tuple[float, float]:
         return size, 1.0
     if are_ids(cfg):
         raise UserError("this config sizes a model for text. For rows of ids, take one with fixed sizes")
-    text = RawText(raw, [], 0.0, cfg.text_field, cfg)
+    text = RawText(cfg.updated(data=raw, val_data=None, val_fraction=0.0))
     sample = "".join(piece.text for piece in itertools.islice(text.pieces(), 64))
     width = len(sample.encode()) / len(sample)
     return size + width * text.survey.characters, width

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 
 from common import files
-from common.cache import cached
 from common.chat.conversations import Conversation
 from common.chat.template import CHATML, TOOLS_AS_TEXT, Template
 from common.inference.tools import Call, calling, schema
@@ -52,5 +51,7 @@ def base_text() -> str:
         texts += [piece for _, piece in template.render(Conversation(row["messages"], row["tools"]), False)]
     text = "".join(texts).replace("<|im_start|>", "").replace("<|im_end|>", "")
     text = re.sub(r"\d+", "0", text)  # so that digits stay single tokens, which are easier to copy
-    folder = cached(None, f"calls-{files.digest(text)}", lambda draft: files.write_text(draft / "calls.txt", text))
+    folder = files.cached(
+        None, f"calls-{files.digest(text)}", lambda draft: files.write_text(draft / "calls.txt", text)
+    )
     return str(folder / "calls.txt")

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from common import build, files, hf, hf_config, tensors
-from common.build import Plan
 from common.lora import lora, nf4
 from model import Model, Packing, balance_loss
 
 
 class Critic(Model):
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: build.Plan) -> None:
         """An adapter that the run starts from is merged here, and the critic gets one of its own."""
         super().__init__()
         base, world = plan.base, plan.world

@@ -10,9 +10,10 @@ from common.console import SharedError, UserError, excerpt
 from common.parallel import World
 
 Reward = Callable[..., Sequence[float]]  # (prompts, completions, **columns)
+Rewards = Reward | list[Reward] | None
 
 
-def by_name(given: Reward | list[Reward] | None) -> dict[str, Reward]:
+def by_name(given: Rewards) -> dict[str, Reward]:
     """The functions of a `reward` setting. Those that lack a name of their own go by their number."""
     if not given:
         return {}
@@ -22,20 +23,22 @@ def by_name(given: Reward | list[Reward] | None) -> dict[str, Reward]:
     return {names[i] if is_own[i] else str(i + 1): function for i, function in enumerate(functions)}
 
 
-def weights_of(given: Reward | list[Reward] | None, weights: list[float] | None) -> list[float]:
+def weights_of(given: Rewards, weights: list[float] | None) -> list[float]:
     count = len(by_name(given))
     if weights is not None and len(weights) != count:
         raise UserError(f"reward_weights has {len(weights)} numbers, but there are {count} reward functions")
     return [1.0] * count if weights is None else weights
 
 
-def call(
-    function: Reward, name: str, prompts: list[Any], texts: list[str], columns: dict[str, list], world: World
-) -> list[float]:
-    """Score this process's completions. If the function fails anywhere, all processes stop together."""
-    scores, problem = _try(function, prompts, texts, columns) if prompts else ([], None)
-    if problems := world.gather([problem] if problem else []):
-        raise SharedError(f"{name} {problems[0]}")
+def score(
+    given: Rewards, label: str, prompts: list, texts: list[str], columns: dict, world: World
+) -> dict[str, list[float]]:
+    """Each function's scores of this process's completions. If one fails anywhere, all processes stop together."""
+    functions, scores = by_name(given), {}
+    for name, function in functions.items():
+        scores[name], problem = _try(function, prompts, texts, columns) if prompts else ([], None)
+        if problems := world.gather([problem] if problem else []):
+            raise SharedError(f"{label} {name} {problems[0]}" if len(functions) > 1 else f"{label} {problems[0]}")
     return scores
 
 

@@ -1,10 +1,9 @@
 """What GRPO and PPO learn from: prompts, the completions that the model samples, and their rewards."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from common.batching import Batch, examples_at, micro_batches, stable_hash
 from common.build import Plan
 from common.chat import chat, conversations, splitting
 from common.chat.examples import Tally
-from common.chat.packing import PackSettings, Tokens, lay_out_chosen, measure_all
+from common.chat.packing import PackSettings, Tokens, lay_out, measure_all
 from common.chat.template import TemplateSettings
 from common.chat.tuning import TuneSettings
 from common.chat.turns import Message
@@ -25,19 +24,18 @@ from common.inference.tools import Episode, ToolSettings, ToolUse
 from common.lora import lora
 from common.parallel import World, evaluating
 from common.rl import rewards
-from common.rl.rewards import Reward
+from common.rl.rewards import Rewards
 from common.run import IN_ROLLOUTS
 from common.sampling import Completion, complete
 from common.settings import SamplingSettings
-from common.tables.records import Row
-from common.tables.rows import RowSource, name_of, rows_for, validation_of
+from common.tables.rows import Row, RowSettings, RowSource, name_of, rows_for, validation_of
 from common.tokenizer import Tokenizer
 from model import Transformer
 
 
-@dataclass(kw_only=True)
-class RolloutSettings(TuneSettings, PackSettings, ToolSettings, TemplateSettings, splitting.SplitSettings):
-    reward: Reward | list[Reward] | None = None  # in a config: reward(prompts, completions, **columns), or a list
+@dataclass
+class RolloutSettings(TuneSettings, PackSettings, ToolSettings, TemplateSettings, RowSettings):
+    reward: Rewards = None  # in a config: reward(prompts, completions, **columns), or a list
     reward_weights: list[float] | None = None  # one for each reward function; None: they are added up
     preview: int = 0  # print the rollouts of this many prompts, with their rewards and trained tokens, and exit
     prompt_field: str | None = None  # the field with the text or the turns; None: prompt, question and the like
@@ -49,10 +47,9 @@ class RolloutSettings(TuneSettings, PackSettings, ToolSettings, TemplateSettings
     top_k: int | None = None
     weight_decay: float | None = 0.0
 
-    LR_SHARE: ClassVar[float] = 0.1
-    LIMITS: ClassVar[dict] = {"rollout_batch_size": (1, math.inf), "max_new_tokens": (1, math.inf)}
-    LIMITS.update(clip_low=(0, 1), temperature=(0.01, 100), reward_weights=(-math.inf, math.inf))
-    FREE: ClassVar[set[str]] = TuneSettings.FREE - SamplingSettings().values().keys() | {"rollout_batch_size"}
+    LR_SHARE = 0.1
+    LIMITS = {"max_new_tokens": (1, math.inf), "temperature": (0.01, 100)}
+    FREE = TuneSettings.FREE - SamplingSettings().values().keys() | {"rollout_batch_size"}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -89,35 +86,28 @@ class Prompt(NamedTuple):
     turns: Sequence[Message] = ()
 
 
-class _Written(NamedTuple):
-    place: int  # of its prompt, among the step's
-    completion: Completion
-    episode: Episode | None
-
-
 @dataclass
 class Rollout:
     """A step's completions, those of one prompt side by side. Every process has all of them."""
 
     prompts: list[Prompt]
-    completions: list[Completion]
+    completions: Sequence[Completion]
     rewards: Tensor  # (S)
     cfg: RolloutSettings  # the plan's
     world: World
-    episodes: Sequence[Episode] = ()  # with tools: for each completion, also the turns between its replies
-    parts: dict[str, Tensor] = field(default_factory=dict)  # of several reward functions, each one's scores
+    episodes: Sequence[Episode]  # for each completion: with tools, also the turns between its replies
+    parts: dict[str, Tensor]  # of several reward functions, each one's scores
 
     def __post_init__(self) -> None:
         self.lengths = torch.tensor([len(completion.ids) for completion in self.completions])
         self.examples: list[list[Tokens]] = []
-        episodes = self.episodes or [Episode(one.ids, [True] * len(one.ids)) for one in self.completions]
-        for prompt, episode in zip(self.prompts, episodes, strict=True):
+        for prompt, episode in zip(self.prompts, self.episodes, strict=True):
             trained = [False] * len(prompt.ids) + episode.sampled
             self.examples.append([(np.array(prompt.ids + episode.ids), np.array(trained))])
 
     def batches(self, chosen: Sequence[int]) -> list[Batch]:
         """This process's micro-batches of these completions."""
-        return lay_out_chosen(self.examples, chosen, self.cfg, self.world)
+        return list(lay_out(self.examples, chosen, self.cfg, self.world))
 
     def measure(self, model: nn.Module) -> list[Tensor]:
         """For each completion, its tokens' log-probabilities under a policy, or their values under a critic."""
@@ -129,7 +119,7 @@ class Rollout:
         metrics = {"reward": self.rewards.mean().item()} if self.cfg.is_rewarded else {}
         metrics |= {f"reward/{name}": scores.mean().item() for name, scores in self.parts.items()}
         metrics |= {"length": self.lengths.float().mean().item(), "stopped": stopped}
-        if self.episodes:
+        if self.cfg.tools:
             counts = np.mean([(one.replies, one.calls, one.errors) for one in self.episodes], axis=0)
             metrics |= dict(zip(["turns", "tool_calls", "tool_errors"], counts.tolist(), strict=True))
         return metrics
@@ -140,7 +130,6 @@ class Prompts:
         self.cfg, self.tokenizer, self.world, self.name = cfg, tokenizer, world, name_of(cfg.data)
         self.chat = chat.format_of(tokenizer, cfg)
         self.tool_use = ToolUse(self.chat, cfg) if cfg.tools else None
-        self.counts: Counter[str] = Counter()
         self.tally = Tally()
         self._systems: set[str | None] = set()
         self.rows = self._read(cfg.data, "train")
@@ -159,32 +148,37 @@ class Prompts:
         content: list[Any] = [tokenizer.fingerprint, [repr((row.given, row.columns)) for row in self.rows]]
         if self.tool_use:
             self.longest = cfg.seq_len  # a tool's result may have any length
-            content.append(self.tool_use.toolbox.schemas)
+            content.append(self.tool_use.schemas)
         self.fingerprint = files.digest(content)
 
     def __len__(self) -> int:
         return len(self.train)
 
     def report(self) -> str:
-        summary = (
-            f"{self.name}: {self.counts['read']:,} rows read, {self.counts['long']:,} dropped as too long for "
-            f"seq_len={self.cfg.seq_len}; {len(self.train):,} prompts to train on, {len(self.val):,} to validate on"
-        )
-        return "\n".join([summary, *self.tally.details()])
+        return self.tally.report(self.name, f"; {len(self):,} prompts to train on, {len(self.val):,} to validate on")
 
     def _read(self, data: RowSource, split: Split) -> list[Prompt]:
-        prompts = [self._parse(row) for row in rows_for(self.cfg, data, split)]
-        kept = [prompt for prompt in prompts if len(prompt.ids) + self.cfg.max_new_tokens <= self.cfg.seq_len]
-        self.counts.update(read=len(prompts), long=len(prompts) - len(kept))
-        if not kept:
-            limits = f"max_new_tokens={self.cfg.max_new_tokens} within seq_len={self.cfg.seq_len}"
-            raise UserError(f"none of the {len(prompts)} prompts of {name_of(data)} leaves room for {limits}")
-        return kept
+        cfg, prompts = self.cfg, []
+        limits = f"max_new_tokens={cfg.max_new_tokens} within seq_len={cfg.seq_len}"
+        for row in rows_for(cfg, data, split):
+            self.tally.rows_read += 1
+            if len((prompt := self._parse(row)).ids) + cfg.max_new_tokens <= cfg.seq_len:
+                prompts.append(prompt)
+            else:
+                self.tally.note(f"dropped, no room for {limits}", row.where)
+        if not prompts:
+            raise UserError(f"no prompt of {name_of(data)} leaves room for {limits}")
+        return prompts
 
     def _parse(self, row: Row) -> Prompt:
         cfg = conversations.FieldSettings(prompt_field=self.cfg.prompt_field)
         asked = conversations.split_transcripts(row, cfg) if self.chat.has_roles else row
-        conversation = conversations.parse_prompt(asked, cfg, lambda what: self._note(what, row))
+
+        def note(what: str) -> None:
+            if not what.startswith("the field"):  # the reward function gets the other fields
+                self.tally.note(what, row.where)
+
+        conversation = conversations.parse_prompt(asked, cfg, note)
         self._systems.add(conversation.system)
         given, columns = conversations.split_prompt(row, cfg)
         if self.tool_use:
@@ -194,10 +188,6 @@ class Prompts:
 
     def held_out_rows(self) -> list[Any]:
         return [self.rows[index].row for index in self.val]
-
-    def _note(self, what: str, row: Row) -> None:
-        if not what.startswith("the field"):  # the reward function gets the other fields
-            self.tally.note(what, row.where)
 
     def roll_out(self, model: Transformer, places: range, step: int, plan: Plan) -> Rollout:
         """A group of completions for each of the prompts at these places."""
@@ -228,56 +218,45 @@ class Prompts:
     def _roll_out(
         self, model: Transformer, indices: np.ndarray, copies: int, occasion: object, cfg: RolloutSettings
     ) -> Rollout:
-        world = self.world
+        world, asked = self.world, [self.rows[index] for index in indices]
+        generator = torch.Generator(world.device).manual_seed(stable_hash(cfg.seed, occasion, world.rank))
+        by_length = sorted(range(len(asked)), key=lambda place: len(asked[place].ids))
+        places: list[int] = []  # of this process's completions' prompts
+        written: list[tuple[Completion, Episode]] = []
         try:
-            mine = self._write(model, indices, copies, occasion, cfg)
+            with evaluating(model), world.autocast():
+                for share in micro_batches(by_length, world.rank, world.size, max(1, cfg.rollout_batch_size // copies)):
+                    written += self._write(model, [asked[place].ids for place in share], cfg, generator, copies)
+                    places += [place for place in share for _ in range(copies)]
         except Exception as error:
             error.add_note(IN_ROLLOUTS)  # if memory ran out, fewer are sampled at once
             raise
-        scores = self._rewards([self.rows[indices[one.place]] for one in mine], mine)
-        ordered = sorted(world.gather(list(zip(mine, scores, strict=True))), key=lambda pair: pair[0].place)
-        written = [one for one, _ in ordered]
-        table = torch.tensor([row for _, row in ordered])  # (S, functions)
-        total = table @ torch.tensor(rewards.weights_of(cfg.reward, cfg.reward_weights))
-        has_parts = table.size(1) > 1 or cfg.reward_weights
-        parts = dict(zip(rewards.by_name(cfg.reward), table.T, strict=True)) if has_parts else {}
-        prompts = [self.rows[indices[one.place]] for one in written]
-        episodes = [one.episode for one in written if one.episode]
-        return Rollout(prompts, [one.completion for one in written], total, cfg, world, episodes, parts)
+
+        mine = [asked[place] for place in places]
+        columns = {name: [prompt.columns.get(name) for prompt in mine] for name in self.columns}
+        if self.tool_use:
+            columns["conversation"] = [
+                [*one.turns, *episode.turns] for one, (_, episode) in zip(mine, written, strict=True)
+            ]
+        texts = [completion.text for completion, _ in written]
+        scores = rewards.score(cfg.reward, "reward", [prompt.given for prompt in mine], texts, columns, world)
+        parts = {name: torch.tensor(world.in_order(places, values)) for name, values in scores.items()}
+        completions, episodes = zip(*world.in_order(places, written), strict=True)
+        total = torch.zeros(len(completions))
+        for weight, values in zip(rewards.weights_of(cfg.reward, cfg.reward_weights), parts.values(), strict=True):
+            total += weight * values
+        shown = parts if len(parts) > 1 or cfg.reward_weights else {}
+        prompts = [prompt for prompt in asked for _ in range(copies)]
+        return Rollout(prompts, completions, total, cfg, world, episodes, shown)
 
     def _write(
-        self, model: Transformer, indices: np.ndarray, copies: int, occasion: object, cfg: RolloutSettings
-    ) -> list[_Written]:
-        """This process's completions."""
-        world = self.world
-        generator = torch.Generator(world.device).manual_seed(stable_hash(cfg.seed, occasion, world.rank))
-        by_length = sorted(range(len(indices)), key=lambda place: len(self.rows[indices[place]].ids))
-        written: list[_Written] = []
-        with evaluating(model), world.autocast():
-            for share in micro_batches(by_length, world.rank, world.size, max(1, cfg.rollout_batch_size // copies)):
-                # A process without prompts still makes the calls, for the sake of a sharded model.
-                ids = [self.rows[indices[place]].ids for place in share] or [self.rows[0].ids]
-                results: Sequence[tuple[Completion, Episode | None]]
-                if self.tool_use and share:
-                    results = self.tool_use.complete(model, ids, cfg, generator, copies, cfg.seq_len)
-                else:
-                    results = [(one, None) for one in complete(model, self.tokenizer, ids, cfg, generator, copies)]
-                places = [place for place in share for _ in range(copies)]
-                written += [_Written(place, *result) for place, result in zip(places, results, strict=False)]
-        return written
-
-    def _rewards(self, prompts: list[Prompt], written: list[_Written]) -> list[list[float]]:
-        """For each completion, the score that each reward function gives it."""
-        columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in self.columns}
-        if self.tool_use:
-            pairs = zip(prompts, written, strict=True)
-            columns["conversation"] = [[*prompt.turns, *one.episode.turns] for prompt, one in pairs if one.episode]
-        given, texts = [prompt.given for prompt in prompts], [one.completion.text for one in written]
-        functions, scores = rewards.by_name(self.cfg.reward), []
-        for name, function in functions.items():
-            label = f"reward {name}" if len(functions) > 1 else "reward"
-            scores.append(rewards.call(function, label, given, texts, columns, self.world))
-        return [[column[row] for column in scores] for row in range(len(written))]
+        self, model: Transformer, prompts: list[list[int]], cfg: RolloutSettings, generator: Any, copies: int
+    ) -> list[tuple[Completion, Episode]]:
+        if self.tool_use and prompts:
+            return self.tool_use.complete(model, prompts, cfg, generator, copies, cfg.seq_len)
+        # A process without prompts still makes the calls, for the sake of a sharded model.
+        completions = complete(model, self.tokenizer, prompts or [self.rows[0].ids], cfg, generator, copies)
+        return [(one, Episode(one.ids, [True] * len(one.ids))) for one in completions if prompts]
 
 
 def reference_model(model: Transformer, plan: Plan) -> Transformer:

@@ -4,13 +4,13 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from common import finding
 from common.console import UserError, excerpt
-from common.finding import notice_once
+from common.settings import FileSettings
 
 SEARCHED = 30  # rows in which a header is looked for
 _NO_SEPARATOR = "\x1f"  # for a table of one column. It is ASCII's own separator, which no text holds
@@ -51,7 +51,7 @@ def _filled(cells: list[str]) -> int:
 
 def notice_title(where: str, above: list[list[str]]) -> None:
     if texts := [cell.strip() for cells in above for cell in cells if cell.strip()]:
-        notice_once(f"{where} is the header. What stands above it is left out: {excerpt(texts)}")
+        finding.notice_once(f"{where} is the header. What stands above it is left out: {excerpt(texts)}")
 
 
 def named(grid: Grid, reading: Reading, has_header: bool, advice: str) -> Rows:
@@ -75,7 +75,7 @@ def named(grid: Grid, reading: Reading, has_header: bool, advice: str) -> Rows:
             header = [str(number + 1) for number in range(len(cells))]
             yield where, dict(zip(header, cells, strict=True))
         elif has_header and cells == header and len(header) > 1:  # files that were joined keep a header each
-            notice_once(f"{where} repeats the header, and is left out")
+            finding.notice_once(f"{where} repeats the header, and is left out")
         else:
             cells += [""] * (len(header) - len(cells))
             if stray := "".join([*(cells[column] for column in unnamed), *cells[len(header) :]]).strip():
@@ -86,9 +86,9 @@ def named(grid: Grid, reading: Reading, has_header: bool, advice: str) -> Rows:
                 yield where, dict(zip(header, cells, strict=False))
 
 
-def read_csv(path: Path, encoding: str, reading: Reading, quotes: bool | None) -> Rows:
+def read_csv(path: Path, cfg: FileSettings, reading: Reading) -> Rows:
     csv.field_size_limit(finding.MAX_ROW)
-    lines = list(itertools.islice(finding.read_lines(path, encoding), 200))
+    lines = list(itertools.islice(finding.read_lines(path, cfg.encoding), 200))
     if lines and re.fullmatch(r"```\w*\s*", lines[0]):
         raise UserError(f"{path}, line 1: ``` is Markdown's code fence. Remove it, and the one at the end")
     skipped = 1 if lines and lines[0].lower().startswith("sep=") else 0  # Excel's hint
@@ -108,16 +108,19 @@ def read_csv(path: Path, encoding: str, reading: Reading, quotes: bool | None) -
     if place is not None and separator not in lines[0] and separator != "\t":
         separator = _NO_SEPARATOR  # where `;` separates, a spreadsheet saves commas without quotes
     padded = f"{separator} " in _without_quoted(lines[0])  # as under the header `id, text`
-    if quotes is None:
-        quotes = separator != "\t" or _is_quoted(path, encoding, skipped)
-    grid = _grid(path, encoding, skipped, separator, quotes, padded)
-    yield from named(grid, reading, has_header, f"Name its column, or put quotes around text with {separator!r}")
 
+    def body() -> Iterator[str]:
+        return itertools.islice(finding.read_lines(path, cfg.encoding), skipped, None)
 
-def _grid(path: Path, encoding: str, skipped: int, separator: str, quotes: bool, padded: bool) -> Grid:
-    lines = itertools.islice(finding.read_lines(path, encoding), skipped, None)
+    if (quotes := cfg.quotes) is None:
+        quotes = separator != "\t" or _is_quoted(path, body, skipped)
     quotechar = '"' if quotes else None
-    reader = csv.reader(lines, delimiter=separator, quotechar=quotechar, skipinitialspace=padded, strict=True)
+    reader = csv.reader(body(), delimiter=separator, quotechar=quotechar, skipinitialspace=padded, strict=True)
+    advice = f"Name its column, or put quotes around text with {separator!r}"
+    yield from named(_grid(path, reader, skipped), reading, has_header, advice)
+
+
+def _grid(path: Path, reader: Any, skipped: int) -> Grid:
     where = f"{path}, line {skipped + 1}"
     try:
         for cells in reader:
@@ -151,12 +154,8 @@ def _separator(path: Path, lines: list[str], is_header: bool = True) -> str:
     return steady[0]
 
 
-def _is_quoted(path: Path, encoding: str, skipped: int) -> bool:
+def _is_quoted(path: Path, lines: Callable[[], Iterator[str]], skipped: int) -> bool:
     """Some TSV files quote cells as CSV does, and others quote nothing. If both readings fit, or neither, stop."""
-
-    def lines() -> Iterator[str]:
-        return itertools.islice(finding.read_lines(path, encoding), skipped, None)
-
     if not any(line.startswith('"') or '\t"' in line for line in lines()):
         return True  # the two readings are the same
     width, misfit, unclosed, escaped, other = 0, 0, 0, 0, 0
@@ -174,7 +173,7 @@ def _is_quoted(path: Path, encoding: str, skipped: int) -> bool:
             if cell.startswith('"') and cell.count('"') % 2:
                 unclosed = unclosed or number
     fits_bare = not misfit and (not escaped or escaped < other)  # in a large file, a few texts look escaped by chance
-    fits_quoted = _is_written_by_csv(lines())
+    fits_quoted = _is_written_by_csv(lines(), lines())
     if fits_quoted and not (fits_bare and unclosed and width > 1):  # only an unclosed cell makes the rows differ
         return True
     if fits_bare and not fits_quoted:
@@ -186,9 +185,8 @@ def _is_quoted(path: Path, encoding: str, skipped: int) -> bool:
     )
 
 
-def _is_written_by_csv(lines: Iterable[str]) -> bool:
+def _is_written_by_csv(lines: Iterator[str], again: Iterator[str]) -> bool:
     """Whether the lines are what a usual writer makes of their cells. It quotes all text, or what needs it."""
-    lines, again = itertools.tee(lines)
     reader = csv.reader(lines, delimiter="\t", strict=True)
     width, taken, quotes_all, writers = 0, 0, False, list(_NEEDS_QUOTES)
     try:

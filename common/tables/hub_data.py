@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from common import files, finding
-from common.cache import cached
-from common.console import UserError, missing, notice, progress
+from common import files
+from common.console import UserError, library, notice, progress
 from common.finding import as_list
 from common.settings import TextSettings
 
@@ -57,7 +56,7 @@ def _cached(name: str, options: list[Any], cache_dir: str | None, fill: Any) -> 
     stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in local]
     label = re.sub(r"[^\w.]+", "-", name.removeprefix(_PREFIX))[-60:]
     try:
-        return str(cached(cache_dir, f"hub-{label}-{files.digest([name, options, stamps])}", fill))
+        return str(files.cached(cache_dir, f"hub-{label}-{files.digest([name, options, stamps])}", fill))
     except UserError:
         raise
     except Exception as error:  # `datasets` lets the errors of its readers and of the network through
@@ -67,10 +66,7 @@ def _cached(name: str, options: list[Any], cache_dir: str | None, fill: Any) -> 
 
 
 def _load(name: str, streaming: bool) -> Any:
-    try:
-        import datasets
-    except ImportError as error:
-        raise missing("datasets", f"{name}: a data set by name") from error
+    datasets = library("datasets", "datasets", f"{name}: a data set by name")
     repository, subset, split = _parts(name)
     return datasets.load_dataset(
         os.path.expanduser(repository), subset or None, split=split or None, streaming=streaming
@@ -109,9 +105,10 @@ def _documents(name: str, stream: Any, text_field: str, tokens: int | None) -> I
 
 
 def _write_text(documents: Iterator[str], text_field: str, path: Path) -> None:
-    pyarrow, parquet = (finding.library(module, path) for module in ("pyarrow", "pyarrow.parquet"))
+    import pyarrow.parquet  # it comes with `datasets`
+
     schema = pyarrow.schema([(text_field, pyarrow.large_string())])
-    with parquet.ParquetWriter(path, schema, compression="zstd") as writer:
+    with pyarrow.parquet.ParquetWriter(path, schema, compression="zstd") as writer:
         while batch := list(itertools.islice(documents, 1000)):
             writer.write_table(pyarrow.table([batch], schema=schema))
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from common import finding
 from common.console import UserError, excerpt
-from common.finding import notice_once
+from common.files import Json
 
 MAX_DEPTH = 100  # of lists and objects in a row. Code that copies or renders a row recurses into it
 _GAP = re.compile(r"[\s,\ufeff]*")
@@ -99,7 +99,7 @@ def _values(path: Path, encoding: str) -> Iterator[tuple[str, Any, bool]]:
             line, position = line + text.count("\n", start, end), end
 
 
-def _table_in(path: Path, whole: dict[str, Any], known: Set[str]) -> list | None:
+def _table_in(path: Path, whole: Json, known: Set[str]) -> list | None:
     """The rows of `{"data": [...]}`, or of one of pandas' layouts. None if the object is itself a row."""
     parts = list(whole.values())
     if _has_known_field(whole, known - {"source"}):  # a wrapper may well name its source
@@ -125,11 +125,11 @@ def _table_in(path: Path, whole: dict[str, Any], known: Set[str]) -> list | None
     if not tables:
         return None
     if others := [name for name in whole if name != tables[0]]:
-        notice_once(f"{path}: the rows are those in '{tables[0]}'. Left out: {excerpt(others)}")
+        finding.notice_once(f"{path}: the rows are those in '{tables[0]}'. Left out: {excerpt(others)}")
     return whole[tables[0]]
 
 
-def _has_known_field(fields: dict[str, Any], known: Set[str]) -> bool:
+def _has_known_field(fields: Json, known: Set[str]) -> bool:
     return any(name.strip().lower() in known for name in fields)
 
 

@@ -13,8 +13,7 @@ from typing import Any
 from xml.etree.ElementTree import iterparse
 
 from common import finding, upgrade
-from common.console import UserError
-from common.finding import notice_once
+from common.console import UserError, library
 from common.tables import grids
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, KeyError, ValueError, SyntaxError, TypeError)  # openpyxl passes them on
@@ -25,7 +24,7 @@ _DIGITS = ("0", "#", "?")
 
 def read(path: Path, reading: grids.Reading) -> grids.Rows:
     """All visible sheets with a known column, or else the only sheet."""
-    openpyxl = finding.library("openpyxl", path)
+    openpyxl = library("openpyxl", "xlsx", f"reading {path}")
     with finding.open_file(path) as file, finding.open_file(path) as again:
         try:
             with warnings.catch_warnings(action="ignore"):  # of styles and drawings, which are not read
@@ -39,7 +38,7 @@ def read(path: Path, reading: grids.Reading) -> grids.Rows:
                 if len(start) < grids.SEARCHED and not any(map(any, top)):
                     continue
                 if sheet.sheet_state != "visible":
-                    notice_once(f"{path}: the sheet '{sheet.title}' is hidden, and is left out")
+                    finding.notice_once(f"{path}: the sheet '{sheet.title}' is hidden, and is left out")
                     continue
                 place = grids.find_header(top, reading)
                 if place:
@@ -65,7 +64,7 @@ def _chosen(path: Path, has_header: dict[str, bool], former: bool) -> list[str]:
         raise UserError(f"{path}: the sheets {chosen} are splits. Save each as a file, in one folder")
     others = [title for title in has_header if title not in chosen]
     left_out = f". {others} have no known column, and are left out" if others else ""
-    notice_once(f"{path}: reading the sheets {chosen}{left_out}")
+    finding.notice_once(f"{path}: reading the sheets {chosen}{left_out}")
     return chosen
 
 
