@@ -237,7 +237,7 @@ class Model(nn.Module):
         is_chunked = self.chunks_logits and not torch.compiler.is_compiling()  # the compiler fuses the loss
         rows = max(1, CHUNK_LOGITS // width if is_chunked else len(x))
         if is_chunked and x.is_cpu:  # small chunks stay in the cache, but each adds up a gradient of the whole head
-            rows = min(rows, max(2**21 // width, 4 * x.size(1)))
+            rows = min(rows, max(2**22 // width, 4 * x.size(1)))
         chosen = x if len(places) == len(x) else x.index_select(0, places)
         chunks = list(zip(chosen.split(rows), places.split(rows), strict=True))
         parts = []

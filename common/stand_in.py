@@ -17,7 +17,7 @@ import model as model_file
 from model import ModelConfig
 
 VOCAB_SIZE = 96
-STOCK_DIGEST = "d33124c9"  # of model.py as it ships. While it is stale, the checks for edits run, which costs seconds
+STOCK_DIGEST = "cf3c4af1"  # of model.py as it ships. While it is stale, the checks for edits run, which costs seconds
 _CPU = torch.device("cpu")
 
 

@@ -14,7 +14,7 @@ max_minutes = 2
 save_every = 0
 save_minutes = 1
 
-_WIDTHS = (48, 64, 80, 96, 112, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
+_WIDTHS = (48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
 _TOKENS_PER_WEIGHT = 3
 _MAX_EPOCHS = 12
 _MAX_SAMPLED_WIDTH = 512  # beyond it, the head is a small part of a step, and a batch has most tokens as its targets
@@ -32,7 +32,7 @@ def _shape(dim, vocab_size, given):
         "vocab_size": vocab_size,
         "dim": dim,
         "n_layer": max(2, round(0.4 * dim**0.5 - 2.1)),
-        "n_head": max(2, dim // 64),
+        "n_head": dim // 32 if dim in (96, 128) else max(2, dim // 64),  # bigram_init gives each a token to look at
         "hidden_dim": 2 * dim if dim < 256 else 64 * math.ceil(dim / 24),
         "seq_len": min(2048, 2 ** round(math.log2(max(128, 1.25 * dim)))),
     }
