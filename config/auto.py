@@ -72,7 +72,7 @@ def _head_start(shape, given):
         return {}
     settings = {"sampled_softmax": 0.95 if shape["vocab_size"] <= 8192 else 1.0, "bigram_init": True}
     if given.get("optimizer", "muon") == "muon" and given.get("bigram_init", True):
-        settings |= {"embedding_lr_ratio": 1.0, "adamw_lr_ratio": 0.12, "adamw_betas": [0.5, 0.999]}
+        settings |= {"embedding_lr_ratio": 1.0, "adamw_lr_ratio": 0.2, "adamw_betas": [0.5, 0.999]}
     return settings
 
 
