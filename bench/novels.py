@@ -1,4 +1,4 @@
-"""Race nanochat on eleven novels to the bits per byte that it has on Middlemarch after four minutes.
+"""Race nanochat on eleven novels to the bits per byte that it has on Middlemarch after 1,550 steps.
 
     python bench/novels.py PATH/TO/nanochat novels/
 
@@ -69,8 +69,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("nanochat", type=Path)
     parser.add_argument("novels", type=Path)
-    parser.add_argument("--steps", type=int, default=1550, help="nanochat's: as many as it does in four minutes")
-    parser.add_argument("--minutes", type=float, nargs="*", default=[0.4], help="our budgets")
+    parser.add_argument("--steps", type=int, default=1550, help="nanochat's, which take three to four minutes")
+    parser.add_argument("--minutes", type=float, nargs="*", default=[0.4, 0.5], help="our budgets")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peer_dtype", choices=["float32", "bfloat16"], default="float32", help="try both")
     parser.add_argument("--peer_compile", action="store_true", help="from a cold cache; try with and without")

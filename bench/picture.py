@@ -29,7 +29,7 @@ def draw(axes: Axes, runs: list[dict], sampled: str) -> None:
     by_label = {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     axes.legend(by_label.values(), by_label.keys())
     scores = [run["score"] for run in runs]
-    axes.set(xlim=0, ylim=(0.8 * min(scores), 1.35 * max(scores)))
+    axes.set(xlim=0, ylim=(0.7 * min(scores), 1.35 * max(scores)))
     axes.grid(alpha=0.3)
 
 
