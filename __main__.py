@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parent
 # What `flatlm init` copies. pyproject.toml puts the same files into the wheel.
 COPIED = ["*.py", "common/**/*.py", "config/*.py", "examples/*", "bench/*.py"]
 COPIED += ["run.sh", "pyproject.toml", "README.md", "LICENSE"]  # run.sh installs the copy
-COPIED += ["docs/*.md", "CHANGELOG.md"]
+COPIED += ["docs/*.md", "docs/*.png", "CHANGELOG.md"]
 
 
 def scripts() -> list[str]:

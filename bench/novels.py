@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("nanochat", type=Path)
     parser.add_argument("novels", type=Path)
     parser.add_argument("--steps", type=int, default=1550, help="nanochat's, which take three to four minutes")
-    parser.add_argument("--minutes", type=float, nargs="*", default=[0.4, 0.5], help="our budgets")
+    parser.add_argument("--minutes", type=float, nargs="*", default=[0.4, 0.5, 0.6], help="our budgets")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peer_dtype", choices=["float32", "bfloat16"], default="float32", help="try both")
     parser.add_argument("--peer_compile", action="store_true", help="from a cold cache; try with and without")
