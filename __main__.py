@@ -13,9 +13,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 # What `flatlm init` copies. pyproject.toml puts the same files into the wheel.
-COPIED = ["*.py", "common/**/*.py", "config/*.py", "examples/*", "bench/*.py"]
-COPIED += ["run.sh", "pyproject.toml", "README.md", "LICENSE"]  # run.sh installs the copy
-COPIED += ["docs/*.md", "docs/*.png", "CHANGELOG.md"]
+COPIED = ["*.py", "common/**/*.py", "config/*.py", "examples/*", "bench/*.py", "docs/*", "*.md"]
+COPIED += ["run.sh", "pyproject.toml", "LICENSE", ".gitignore"]  # run.sh installs the copy
 
 
 def scripts() -> list[str]:

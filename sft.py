@@ -42,7 +42,7 @@ class Settings(tuning.TuneSettings, ObjectiveSettings, VisionSettings, TemplateS
     preview: int = 0  # print this many examples, with the trained tokens in [[ ]], and exit
     projector_only: bool = False  # with a vision_tower: freeze the language model
 
-    MAIN = ["init_from", "data", "out_dir", "system", "preview", "epochs"]
+    MAIN = ["init_from", "data", "out_dir", "system", "preview", "epochs", "max_steps"]
     MAIN += ["batch_size", "lr", "retain", "lora_rank", "quantize", "val_fraction", "dry_run"]
 
     def __post_init__(self) -> None:

@@ -132,6 +132,8 @@ def main(words: list[str]) -> None:
         trees[0].ask_help(*(f"--{name}={value}" for name, values in grid.items() for value in values))
         if args.against:
             trees.insert(0, Tree("base", args.against, out_dir, args.script, rest))
+            if trees[0].folder == trees[1].folder:
+                raise UserError(f"your code is the same as {args.against}. Name a revision from before your edit")
         sides = [points_of(tree, grid) for tree in trees]
         for points in sides:
             check_inputs(points)

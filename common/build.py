@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from common import hf, stand_in
+from common import hf, stand_in, tensors
 from common.batching import Data
 from common.console import UserError, notice
 from common.hf_config import user_fields
@@ -185,7 +185,7 @@ def _freeze(model: nn.Module, patterns: list[str]) -> Any:
             raise UserError(f"freeze: '{pattern}' matches no parameter. They have names like {', '.join([*named][:3])}")
         for name in matches:
             named[name].requires_grad_(False)
-    if not any(parameter.requires_grad for parameter in named.values()):
+    if not tensors.trained(model):
         raise UserError(f"freeze={patterns} leaves nothing to train")
     return model
 

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from common import files, hf, kept, sharding, tensors, upgrade
@@ -39,7 +38,7 @@ def write(folder: Path | None, learners: Learners, tokenizer: Tokenizer, state: 
         state[f"{prefix}optimizer_steps"] = int(getattr(learner.optimizer, "steps", 0))
         trained: dict[str, Tensor] = {}
         if prefix:  # the critic
-            trained = _trained(model)
+            trained = tensors.trained(model)
         elif model.adapter:
             trained = model.adapter.beside_matrices()
         if trained:
@@ -63,7 +62,7 @@ def load(folder: Path, learners: Learners, others: kept.Kept) -> Json:
             if trained := learner.model.adapter.beside_matrices():
                 tensors.load(folder, "trained", trained)
         elif prefix or learner.model.adapter:  # format 1 held a merged model, and beside it all that trains
-            tensors.load(folder, f"{prefix}trained", _trained(learner.model))
+            tensors.load(folder, f"{prefix}trained", tensors.trained(learner.model))
         else:
             hf.load_weights(learner.model, folder)
         _load_optimizer(folder, f"{prefix}optimizer", state.get(f"{prefix}optimizer"), learner)
@@ -128,10 +127,6 @@ def _load_optimizer(folder: Path, stem: str, outline: Json | None, learner: Lear
         foreign.state.update(shared)
         for group, stored in zip(foreign.param_groups, groups, strict=True):
             group.update(stored)
-
-
-def _trained(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
 def newest_whole(checkpoints: list[Path]) -> Path | None:

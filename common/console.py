@@ -4,6 +4,7 @@ import importlib
 import os
 import re
 import sys
+import sysconfig
 import traceback
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -118,5 +119,7 @@ def library(module: str, extra: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        target = f'"flatlm[{extra}]"' if IS_INSTALLED else f'-e "{ROOT}[{extra}]"'
+        # Installing a copy from `flatlm init` would remove the flatlm that it was copied from.
+        is_installed = IS_INSTALLED or Path(sysconfig.get_path("purelib"), "flatlm").is_dir()
+        target = f'"flatlm[{extra}]"' if is_installed else f'-e "{ROOT}[{extra}]"'
         raise UserError(f"{purpose} needs the extra `{extra}`. Install it with: pip install {target}") from error

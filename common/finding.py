@@ -22,7 +22,7 @@ from common.settings import FileSettings
 
 BLOCK = 2**16  # characters read at a time
 MAX_ROW = 2**28  # characters in one row of a table, which is held whole
-ENCODING_ADVICE = "Name its encoding, as in --encoding=cp1252, gbk or utf-16, or save it as UTF-8"
+_ONE_ENCODING = "which holds for all files. If their encodings differ, save them all as UTF-8"
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
 
 notice_once = functools.cache(notice)  # a file is read in several passes
@@ -45,7 +45,10 @@ def open_file(path: Path, encoding: str | None = None) -> Iterator[IO[Any]]:
     except UnicodeError as error:
         where = getattr(error, "start", 0)  # UTF-16 without a BOM fails at no particular place
         near = getattr(error, "object", b"")[max(0, where - 40) : where + 20]
-        raise UserError(f"{path} is not {str(encoding).upper()} text, near {near!r}. {ENCODING_ADVICE}") from error
+        raise UserError(
+            f"{path} is not {str(encoding).upper()} text, near {near!r}. "
+            f"Name its encoding, as in --encoding=cp1252, gbk or utf-16, {_ONE_ENCODING}"
+        ) from error
     except damage as error:
         raise UserError(f"{path} is not a whole {compression} file: {error}") from error
 
@@ -176,7 +179,7 @@ def _walk(path: Path, encoding: str, passed: dict[Path, str], seen: set[Path]) -
         passed[path] = _OURS
     else:
         for child in sorted(path.iterdir(), key=lambda child: child.name):
-            if child.name.startswith((".", "~$")):  # the second is Excel's lock on a file that is open
+            if child.name.startswith((".", "~$", "desktop.ini")):  # Excel's lock on an open file, and Explorer's notes
                 passed[child] = _HIDDEN
             else:
                 yield from _walk(child, encoding, passed, seen)
@@ -207,7 +210,7 @@ def _unreadable(path: Path, encoding: str) -> str | None:
         head = file.read(_HEAD)
     marked = next((name for name, boms in _BOMS.items() if head.startswith(boms)), None)
     if marked and not encoding.startswith(marked):
-        return f"{marked.upper()} text, not {encoding.upper()}: give --encoding={marked}"
+        return f"{marked.upper()} text, not {encoding.upper()}: give --encoding={marked}, {_ONE_ENCODING}"
     text = codecs.decode(head, encoding, errors="replace").removeprefix("\ufeff")
     if len(head) < _HEAD and not text.strip():
         return _EMPTY

@@ -94,7 +94,7 @@ def warn_of_others(variables: Mapping[str, Any], saved: Iterable[Any], before: d
 
 def _is_frozen(thing: Any) -> bool:
     """A teacher or a reference model is read anew from its files."""
-    return bool(getattr(thing, "source", None)) and not any(weight.requires_grad for weight in thing.parameters())
+    return bool(getattr(thing, "source", None)) and not tensors.trained(thing)
 
 
 def _state_of(thing: Any) -> Any:

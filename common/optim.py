@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from common import orthogonal, sharding
+from common import orthogonal, sharding, tensors
 from common.console import UserError
 from common.settings import OptimizerSettings
 from common.sharding import local, share, whole
@@ -51,7 +51,7 @@ def _buffers(name: str, like: list[Tensor], states: list[State]) -> list[Tensor]
 def adamw(params: list[Tensor], grads: list[Tensor], states: list[State], group: Group, step: int) -> None:
     """Loshchilov and Hutter 2019: p -= lr * mean / (sqrt(square) + eps), in PyTorch's fused kernel."""
     operands = (params, grads, _buffers("mean", params, states), _buffers("square", params, states))
-    params, grads, means, squares = (list(map(local, tensors)) for tensors in operands)
+    params, grads, means, squares = (list(map(local, operand)) for operand in operands)
     steps = [torch.zeros((), device=params[0].device) + step] * len(params)
     beta1, beta2 = group["betas"]
     options = {"lr": group["lr"], "beta1": beta1, "beta2": beta2, "eps": 1e-8, "weight_decay": group["weight_decay"]}
@@ -76,8 +76,8 @@ def muon(params: list[Tensor], grads: list[Tensor], states: list[State], group: 
 def lion(params: list[Tensor], grads: list[Tensor], states: list[State], group: Group, step: int) -> None:
     """Chen et al. 2023: p -= lr * sign(beta1 * mean + (1 - beta1) * grad)."""
     beta1, beta2 = group["betas"]
-    for tensors in zip(params, grads, _buffers("mean", params, states), strict=True):
-        param, grad, mean = map(local, tensors)
+    for operands in zip(params, grads, _buffers("mean", params, states), strict=True):
+        param, grad, mean = map(local, operands)
         param.add_(mean.lerp(grad, 1 - beta1).sign_(), alpha=-group["lr"])
         mean.lerp_(grad, 1 - beta2)
 
@@ -197,7 +197,7 @@ def make_optimizer(model: Any, cfg: OptimizerSettings, fine_tuning: bool = False
     lr, _, betas, weight_decay, embedding_ratio = default._replace(**given)
     roles = _roles(model)
     groups = defaultdict(list)
-    for param in filter(lambda param: param.requires_grad, model.parameters()):
+    for param in tensors.trained(model).values():
         role = roles.get(param)
         rule, ratio = str(cfg.optimizer), 1.0
         if rule == "muon" and role not in ("block matrix", "query"):

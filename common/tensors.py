@@ -22,6 +22,10 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 Readers = dict[str, Callable[[], Tensor]]  # by name, a function that reads the tensor
 
 
+def trained(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
 def shard_bytes(model: nn.Module) -> int:
     """The size limit of a file. It is held in memory while written, so sharded and 4-bit models get a lower one."""
     if any(parameter.dtype == torch.uint8 for parameter in model.parameters()):
@@ -116,7 +120,7 @@ def fill(
             if missing
             else f"has the extra weights {files.listing(spare)}"
         )
-        advice = "If an edited model.py trained it, run the scripts in that run's folder source/"
+        advice = "If another model.py trained it, run that run's own scripts, as in: python RUN/source/generate.py"
         raise UserError(f"{origin} does not fit model.py: it {problem}. {advice}")
     for name, target in targets.items():
         tensor = stored[name]()

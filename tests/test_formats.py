@@ -86,6 +86,11 @@ def test_a_folder_whose_data_cannot_be_read_is_not_prepared_from_the_rest(tmp_pa
         documents(tmp_path)
 
 
+def test_the_notes_of_windows_explorer_are_no_data(tmp_path):
+    fill(tmp_path, {"a.txt": b"words", "desktop.ini": "[.ShellClassInfo]".encode("utf-16")})
+    assert documents(tmp_path) == ["words"]
+
+
 @pytest.mark.parametrize(
     "names",
     [

@@ -3,12 +3,15 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tomllib
 import zipfile
 
 import pytest
 from helpers import ROOT, TINY_RUN, flags, metrics
 from packaging.requirements import Requirement
+
+from common import console
 
 
 def test_a_library_before_its_first_major_version_is_held_below_it():
@@ -38,7 +41,7 @@ assert common.MINE and model.MINE
 def python(tmp_path_factory):
     """Runs a Python that has the wheel installed."""
     folder = tmp_path_factory.mktemp("wheel")
-    skipped = shutil.ignore_patterns(".*", "out", "data", "build", "*.egg-info", "__pycache__")
+    skipped = shutil.ignore_patterns(".[!g]*", ".git", "out", "data", "build", "*.egg-info", "__pycache__")
     source = shutil.copytree(ROOT, folder / "source", ignore=skipped)
     build = f"import setuptools.build_meta as backend; backend.build_wheel({str(folder)!r})"
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
@@ -136,3 +139,14 @@ def test_a_run_keeps_the_code_that_it_started_with_and_opens_with_it(python, tmp
     (latest / "model.py").write_text((latest / "model.py").read_text() + "SCALE = 3\n")
     (tmp_path / "executed").unlink()
     python("-c", EDITED.format(stock=str(base_run)), cwd=tmp_path)
+
+
+def test_a_copy_asks_for_an_extra_of_the_installed_flatlm_and_keeps_runs_out_of_git(tmp_path, monkeypatch, python):
+    python("-m", "flatlm", "init", "mine", cwd=tmp_path)
+    assert "/out/" in (tmp_path / "mine/.gitignore").read_text() and (tmp_path / "mine/docs/race.png").is_file()
+    monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))
+    with pytest.raises(console.UserError, match=re.escape(f'pip install -e "{ROOT}[xlsx]"')):
+        console.library("absent", "xlsx", "reading")
+    (tmp_path / "flatlm").mkdir()
+    with pytest.raises(console.UserError, match=re.escape('pip install "flatlm[xlsx]"')):
+        console.library("absent", "xlsx", "reading")

@@ -78,6 +78,8 @@ def test_an_edit_is_judged_against_a_revision_and_the_checkout_stays_as_it_is(te
     git = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com", "-C", checkout]
     for words in (["init"], ["add", "*.py"], ["commit", "-m", "a"]):
         subprocess.run([*git, *words], check=True, capture_output=True)
+    command = [sys.executable, "sweep.py", "pretrain.py", "--against=HEAD", "--out_dir=out"]
+    assert b"your code is the same as HEAD" in subprocess.run(command, cwd=checkout, capture_output=True).stderr
     source = (checkout / "model.py").read_text(encoding="utf-8")
     edited = source.replace("    n_layer: int = 4", "    gain: float = 1.0\n    n_layer: int = 4")
     edited = edited.replace("return self.norm(x), routings", "return self.norm(x) * self.config.gain, routings")

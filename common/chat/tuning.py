@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from common import sharding
+from common import sharding, tensors
 from common.chat import chat
 from common.chat.chat import Chat
 from common.chat.conversations import Conversation, user_turn
@@ -65,7 +65,7 @@ def untrained_markers(cfg: RunSettings, base: Stored, chat_format: Chat) -> list
 def copy_token(model: Model, source: int, target: int) -> None:
     """Start one token's rows from another's. What the user froze stays as it is."""
     for layer in (model.embedding, model.head):
-        if any(parameter.requires_grad for parameter in layer.parameters()):
+        if tensors.trained(layer):
             weight = sharding.whole(layer.weight)
             weight[target] = weight[source]
             sharding.assign(layer.weight, weight)

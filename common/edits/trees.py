@@ -64,6 +64,9 @@ def _of_revision(revision: str) -> source.Code:
     result = subprocess.run(command, cwd=ROOT, capture_output=True)
     if result.returncode:
         reason = result.stderr.decode(errors="replace").strip()
-        raise UserError(f"against={revision} is no folder with a model.py, and no revision of {ROOT} ({reason})")
+        raise UserError(
+            f"against={revision} is no folder with a model.py, and no revision of {ROOT} ({reason}). "
+            "Name the code from before your edit, such as a new folder from `flatlm init`"
+        )
     archive = zipfile.ZipFile(io.BytesIO(result.stdout))
     return {Path(name): archive.read(name) for name in archive.namelist() if _CODE.fullmatch(name)}

@@ -232,7 +232,7 @@ class Attached:
         """What trains, apart from LoRA's matrices. PEFT's format rounds token rows, by adding them to the base's."""
         layers = (layer for layer in self.model.modules() if isinstance(layer, LoraLinear))
         matrices = {matrix for layer in layers for matrix in (layer.lora_A, layer.lora_B)}
-        return {name: one for name, one in self.model.named_parameters() if one.requires_grad and one not in matrices}
+        return {name: one for name, one in tensors.trained(self.model).items() if one not in matrices}
 
     def _base_weights(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """One that is held in 4 bits is read again from the base."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common import build, files
+from common import build, files, tensors
 from common.batching import Batch, examples_at, micro_batches, stable_hash
 from common.build import Plan
 from common.chat import chat, conversations, splitting
@@ -261,8 +261,7 @@ class Prompts:
 
 def reference_model(model: Transformer, plan: Plan) -> Transformer:
     """The model that a run started from. Under LoRA that is the model itself, within `lora.switched_off`."""
-    trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
-    if not model.adapter or trained.intersection(model.adapter.whole):
+    if not model.adapter or tensors.trained(model).keys() & model.adapter.whole:
         return build.frozen_model(plan.base, plan.world, is_base=True)
     if plan.base.adapter:
         lora.remember_start(model)
