@@ -60,7 +60,7 @@ def test_a_row_says_whether_its_reply_and_its_prompt_were_cut(chat_run, tmp_path
 
 @pytest.mark.parametrize("script", ["generate", "eval"])
 def test_out_is_what_its_name_says_and_replaces_nothing_of_the_users(chat_run, chat_file, tmp_path, script):
-    options = {"init_from": chat_run, "data": chat_file, "max_new_tokens": 1}
+    options = {"init_from": chat_run, "data": chat_file, "max_new_tokens": 1, "temperature": 0}
     for name in ("a.csv", "a.xlsx", "a.json", "a.jsonl.gz"):
         with pytest.raises(UserError, match="End it in .jsonl"):
             call(script, **options, out=tmp_path / name)
