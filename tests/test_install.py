@@ -41,8 +41,9 @@ assert common.MINE and model.MINE
 def python(tmp_path_factory):
     """Runs a Python that has the wheel installed."""
     folder = tmp_path_factory.mktemp("wheel")
-    skipped = shutil.ignore_patterns(".[!g]*", ".git", "out", "data", "build", "*.egg-info", "__pycache__")
+    skipped = shutil.ignore_patterns(".*", "out", "data", "build", "*.egg-info", "__pycache__")
     source = shutil.copytree(ROOT, folder / "source", ignore=skipped)
+    shutil.copy(ROOT / ".gitignore", source)
     build = f"import setuptools.build_meta as backend; backend.build_wheel({str(folder)!r})"
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
